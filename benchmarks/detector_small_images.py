@@ -11,7 +11,7 @@ import numpy as np
 import fsjax
 from benchmarks import common
 from fsjax.datasets import sources, splits
-from fsjax.engine.loop import Schedule
+from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
 from fsjax.evaluation.metrics import compute_auc
 from fsjax.methods.fewsome import FewSOMEMethod

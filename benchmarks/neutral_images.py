@@ -11,10 +11,10 @@ import numpy as np
 from benchmarks import common
 from fsjax.config import defaults
 from fsjax.evaluation.tables import format_mean_and_deviation
-from fsjax.pipeline.features import Features
+from fsjax.pipeline.extractor import Extractor
 from fsjax.pipeline.model import extract_all_features
 
-FEATURES = {"resnet18": Features("resnet18", 128), "dinov2": Features("dinov2", 224)}
+FEATURES = {"resnet18": Extractor("resnet18", 128), "dinov2": Extractor("dinov2", 224)}
 TESTED = 1000
 # For 300 training images a class. The config's schedule is for 5,000.
 SCHEDULES = {
@@ -45,7 +45,7 @@ def compare(name, images, file):
 def main() -> None:
     options = common.build_parser(__doc__, list(FEATURES)).parse_args()
     images = common.load_arrays(common.list_small_image_sources(options.data)["cifar10"])
-    common.print_header("Features", "Their length", "Nearest neighbour", *SCHEDULES)
+    common.print_header("Extractor", "Their length", "Nearest neighbour", *SCHEDULES)
     with tempfile.TemporaryDirectory() as temporary:
         for name in options.only:
             compare(name, images, Path(temporary, "features.npz"))

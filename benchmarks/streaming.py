@@ -46,11 +46,11 @@ def write_category(directory, count):
 
 
 def time_fsjax(data):
-    from fsjax.pipeline.features import Features
+    from fsjax.pipeline.extractor import Extractor
     from fsjax.pipeline.pool import Pool
 
     modality = modalities.fit_modality(source := open_source(data), Options())
-    pool = Pool(modality.select_training_set(source, np.arange(len(source))), Features(), budget=0)
+    pool = Pool(modality.select_training_set(source, np.arange(len(source))), Extractor(), budget=0)
     batches = np.random.default_rng(0).permutation(len(source)).reshape(-1, BATCH_SIZE)
     return len(source) / min(
         common.time_call(lambda: sum(map(len, pool.examples.iterate_windows(batches))))[0]

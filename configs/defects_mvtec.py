@@ -1,6 +1,6 @@
-"""The patch memory of `fsjax.Detector`, on a category of MVTec AD or a directory of them.
+"""The recipe of `fsjax.Detector`, from 8 photos of each category of an industrial set.
 
-python train.py --config=configs/defects_mvtec.py --workdir=runs/defects_mvtec \
+python train.py --config=configs/defects_mvtec.py --workdir=runs/defects_mvtec \\
     --config.data.source=DIR
 """
 
@@ -8,7 +8,7 @@ from fsjax.config import defaults
 
 
 def get_config():
-    config = defaults("defect_memory")
+    config = defaults("detector")
     config.data.shots = 8
-    config.data.image_size = 448
+    config.model.task = "defects"
     return config

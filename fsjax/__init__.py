@@ -17,6 +17,8 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         module = "networks.backbones.custom" if name == "Backbone" else "estimators"
         return getattr(importlib.import_module(f"fsjax.{module}"), name)
+    if name in ("config", "experiment", "losses", "methods", "training"):
+        return importlib.import_module(f"fsjax.{name}")
     raise AttributeError(f"module 'fsjax' has no attribute {name!r}")
 
 

@@ -18,7 +18,7 @@ from fsjax.threads import count_cores
 
 # Each device holds its own copy of a model, so more would cost memory for little speed.
 MAX_CPU_DEVICES = 8
-# Of compiled programs on disk. JAX's own limit reads the whole directory for every one it writes.
+# The limit on compiled programs on disk. JAX's own limit reads the directory at every write.
 MAX_CACHE_BYTES = 1 << 29
 MIN_COMPILE_TIME, JAX_MIN_COMPILE_SECONDS = "jax_persistent_cache_min_compile_time_secs", 1.0
 # Google's PCI vendor, and the devices of its TPUs from v3 on.
@@ -99,14 +99,28 @@ def get_local_devices() -> tuple[jax.Device, ...]:
     configure()
     devices = tuple(jax.local_devices())
     selected = (jax.config.values["jax_platforms"] or "").startswith("cpu")
-    if devices[0].platform == "cpu" and not selected and (result := detect_accelerator()):
-        name, extra = result
+    if devices[0].platform == "cpu" and not selected and (accelerator := detect_accelerator()):
+        name, extra = accelerator
         warnings.warn(
             f"THE {name} IS NOT BEING USED: JAX has no working plug-in for it, so fsjax runs on "
             f'the CPU. Run pip install ".[{extra}]" and restart Python, or set JAX_PLATFORMS=cpu.',
             stacklevel=2,
         )
     return devices
+
+
+def require_unforked_process() -> None:
+    """Raises an error in a process that was forked after JAX started, where JAX would deadlock."""
+    if _get_first_process_id() != os.getpid():
+        raise RuntimeError(
+            "fsjax cannot compute in a process that was forked after its parent used JAX: start "
+            'workers with multiprocessing.get_context("spawn")'
+        )
+
+
+@functools.cache
+def _get_first_process_id() -> int:
+    return os.getpid()
 
 
 def detect_accelerator() -> tuple[str, str] | None:

@@ -21,7 +21,7 @@ from fsjax.io.tables import TableSource
 from fsjax.modalities.log import events
 from fsjax.modalities.log.events import Record
 from fsjax.modalities.log.modality import LogModality
-from fsjax.modalities.log.ordered import OrderedModality
+from fsjax.modalities.log.sequential import SequentialModality
 from fsjax.modalities.log.stream_state import STALE_DRIFT, StreamState
 from fsjax.modalities.log.tracking import CLOSED, EventTracker, detect_outages
 from fsjax.pipeline import storage
@@ -86,7 +86,7 @@ class Monitor:
         """`update`, for an open source. If it raises, the state is as it was."""
         modality, parts, was_stale = self._model.modality, None, self._is_mostly_flagged
         states, runs = {name: structs.replace(one) for name, one in self.state.tracks.items()}, []
-        if isinstance(modality, OrderedModality):
+        if isinstance(modality, SequentialModality):
             runs = modality.split_by_machine(source, states)
             parts = modality.encode_runs(source, runs, live=True)
         if any(state.max_backward >= MAX_BACKWARD_STEPS for state in states.values()):
@@ -106,7 +106,7 @@ class Monitor:
         if self._is_mostly_flagged and not was_stale:
             warnings.warn(describe_staleness(len(self._recent)), stacklevel=3)
         if (
-            isinstance(modality, OrderedModality)
+            isinstance(modality, SequentialModality)
             and modality.axis
             and "time" not in table.column_names
         ):

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from fsjax.config import defaults
 from fsjax.datasets import sources
-from fsjax.pipeline.features import Features
+from fsjax.pipeline.extractor import Extractor
 from fsjax.recipes import image
 
 MNIST, CIFAR, FASHION, INDUSTRIAL = "MNIST", "CIFAR-10", "Fashion-MNIST", "Industrial"
@@ -61,7 +61,7 @@ def build_baseline(name: str, patience: int, shortened: dict[str, object]) -> Co
 def build_detector(dataset: str) -> ConfigDict:
     if dataset == INDUSTRIAL:
         return from_file("defects_mvtec", {"data.shots": shots(dataset)})
-    recipe = image.build_object_recipe(32, dataset in (MNIST, FASHION), shots(dataset), Features())
+    recipe = image.build_object_recipe(32, dataset in (MNIST, FASHION), shots(dataset), Extractor())
     config = defaults("patch_memory")
     config.update(recipe.to_sections())
     return config

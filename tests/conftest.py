@@ -9,7 +9,6 @@ from hypothesis import settings
 
 from fsjax import InputError, backend
 from fsjax.datasets import sources
-from fsjax.engine.devices import get_program
 
 ACCELERATOR = {"GPU": "cuda", "TPU": "tpu"}.get((backend.detect_accelerator() or [None])[0])
 os.environ["JAX_PLATFORMS"] = "cpu"  # For subprocesses.
@@ -56,10 +55,8 @@ def emulate_platform(monkeypatch):
         monkeypatch.setattr(backend, "get_platform", lambda: platform)
         monkeypatch.setattr(backend, "get_compute_capability", lambda: compute_capability)
         monkeypatch.setattr(backend, "get_local_devices", lambda: tuple(jax.devices()[:1]))
-        get_program.cache_clear()
 
-    yield emulate
-    get_program.cache_clear()
+    return emulate
 
 
 @pytest.fixture
@@ -68,8 +65,8 @@ def use_accelerator(monkeypatch, emulate_platform):
 
     def switch(emulated_capability=7.5):
         if not ACCELERATOR:
-            return emulate_platform("gpu", emulated_capability)
+            emulate_platform("gpu", emulated_capability)
+            return
         monkeypatch.setattr(backend, "get_local_devices", lambda: tuple(jax.devices(ACCELERATOR)))
-        return get_program.cache_clear()
 
     return switch

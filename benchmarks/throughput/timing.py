@@ -87,7 +87,7 @@ def time_fsjax(workload, options):
     from benchmarks.throughput import operations, profiles
     from fsjax import methods
     from fsjax.neighbors.patch_bank import compute_position_encodings
-    from fsjax.pipeline.features import Features
+    from fsjax.pipeline.extractor import Extractor
     from fsjax.pipeline.pool import Pool, build_population
 
     settings = workload.options | {"dtype": options.dtype}
@@ -133,7 +133,7 @@ def time_fsjax(workload, options):
             *[getattr(fitted.method, "coarse_columns", 1)] * 2
         ),
         "border_weights": workload.rival and fitted.method.build_border_weights(),
-        "dinov2": workload.rival and Features("dinov2", weights=settings["weights"]).load(),
+        "dinov2": workload.rival and Extractor("dinov2", weights=settings["weights"]).load(),
         "scores": model.decision_function(workload.examples(workload.scored[0], 1)),
     }
 

@@ -6,7 +6,7 @@ another file format, another device or an export, where the last bits do not.
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,13 +16,13 @@ from fsjax.kernels.searching import search_sorted
 from fsjax.threads import map_in_threads
 
 # The group of an example that was not fitted on. Negated, that of a reference never held out.
-NO_GROUP_ID = 1 << 29
+NO_GROUP_ID: Final = 1 << 29
 # The error of float32 in a sketch, relative to one plus the example's root mean square.
-TOLERANCE = 2e-5
+TOLERANCE: Final = 2e-5
 # For exact examples, and for those that resizing rounds: the projections in a sketch, and how many
 # sketches on each side, in the order of the first projection, are candidates for a match.
 PROJECTIONS, SEARCH_RADII = (4, 16), {4: 4, 16: 64}
-PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)
+PRIMES: Final = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)
 # One thread hashes about this many values at a time, which stay in its cache.
 VALUES_PER_TASK = 1 << 18
 

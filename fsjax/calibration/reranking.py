@@ -1,10 +1,10 @@
-"""Raises the scores of examples that resemble a few known anomalies.
+"""A post-processor of any method's scores: it raises those of examples like known anomalies.
 
 An additive logistic model of the features and the score tells those anomalies from the normal
 examples. It never lowers a score, so other kinds of anomaly score as they did.
 """
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
@@ -13,9 +13,9 @@ from fsjax.calibration.groups import GroupAssignment
 from fsjax.evaluation.metrics import compute_metrics
 
 COLLECTION = "reranker"
-FOLD_COUNT, MAX_NORMAL_COUNT, NEWTON_STEPS = 4, 2000, 8
+FOLD_COUNT, MAX_NORMAL_COUNT = 4, 2000
 # A larger example is pooled to the mean and deviation of each channel.
-MAX_FLAT_VALUES = 2048
+MAX_FLAT_VALUES: Final = 2048
 # The inputs that differ most between the classes are kept. Each has a soft step at these quantiles.
 MAX_INPUTS, KNOT_QUANTILES, KNOT_WIDTH = 64, (0.02, 0.1, 0.3, 0.7, 0.9, 0.98), 0.12
 # A logit is 0 at the normal examples' median and 1 at this quantile, and so is a log score.
@@ -92,12 +92,16 @@ def _expand_inputs(reranker: Reranker, inputs: Inputs) -> Float[Any, "n terms"]:
 def _raise_scores(reranker: Reranker, inputs: Inputs, scores: Scores) -> Scores:
     xp = inputs.__array_namespace__()
     logits = _expand_inputs(reranker, inputs) @ reranker["weights"] - reranker["offset"]
-    factors = xp.exp(reranker["gain"] * xp.clip(logits - ONSET, 0, MAX_RISE))
+    factors = xp.exp(
+        reranker["gain"] * xp.clip(logits - reranker["onset"], 0, reranker["max_rise"])
+    )
     return scores + abs(scores) * (factors - 1)
 
 
 def _fit_logistic_model(inputs: Inputs, is_anomaly: np.ndarray) -> Reranker:
-    """Runs Newton's method with a unit ridge, weighting anomalies by the root of their rarity."""
+    """Fits with a unit ridge penalty, weighting the anomalies by the root of their rarity."""
+    from sklearn.linear_model import LogisticRegression  # It is slow to import.
+
     normal = np.random.default_rng(0).permutation(inputs[~is_anomaly])[:MAX_NORMAL_COUNT]
     anomalies, center = inputs[is_anomaly], np.median(normal, 0)
     scales = normal.std(0) + 0.1 * np.median(normal.std(0)) + 1e-6
@@ -111,19 +115,15 @@ def _fit_logistic_model(inputs: Inputs, is_anomaly: np.ndarray) -> Reranker:
         "widths": (KNOT_WIDTH * (knots[-2] - knots[1]) + 0.02).astype(np.float32),
     }
     terms = _expand_inputs(reranker, np.vstack([normal, anomalies])).astype(float)
-    terms, labels = np.c_[terms, np.ones(len(terms))], np.arange(len(terms)) >= len(normal)
+    labels = np.arange(len(terms)) >= len(normal)
     row_weights = np.where(labels, (len(normal) / len(anomalies)) ** 0.5, 1)
-    weights, ridge = np.zeros(terms.shape[1]), np.diag([*[1] * (terms.shape[1] - 1), 1e-6])
-    for _ in range(NEWTON_STEPS):
-        p = 1 / (1 + np.exp(-(terms @ weights).clip(-30, 30)))
-        hessian = (terms * (row_weights * p * (1 - p))[:, None]).T @ terms + ridge
-        weights -= np.linalg.solve(
-            hessian, terms.T @ (row_weights * (p - labels)) + ridge @ weights
-        )
-    median, high = np.quantile(terms[~labels, :-1] @ weights[:-1], [0.5, UNIT_QUANTILE])
+    classifier = LogisticRegression(solver="newton-cholesky").fit(terms, labels, row_weights)
+    weights = classifier.coef_[0]
+    median, high = np.quantile(terms[~labels] @ weights, [0.5, UNIT_QUANTILE])
     unit = max(high - median, 0.5)
     score_unit = np.clip(np.quantile(normal[:, 0], UNIT_QUANTILE) - center[0], 0.05, 2)
-    fitted = {"weights": weights[:-1] / unit, "offset": median / unit, "gain": GAIN * score_unit}
+    fitted = {"weights": weights / unit, "offset": median / unit, "gain": GAIN * score_unit}
+    fitted |= {"onset": ONSET, "max_rise": MAX_RISE}
     return reranker | {name: np.asarray(value, np.float32) for name, value in fitted.items()}
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from fsjax import backend, files
+from fsjax import backend, files, methods
 from fsjax.cli.output import print_message
 from fsjax.errors import InputError
 from fsjax.pipeline import storage
@@ -70,7 +70,7 @@ def lock_model(path: Path) -> Iterator[None]:
 
 def overwrite_model(path: Path, model: Model, **parameters: Any) -> Path:
     """Saves `model` with these parameters changed, and returns the path of the previous version."""
-    saved = storage.load_model(path := path.expanduser(), type(model.method))
+    saved = storage.load_model(path := path.expanduser(), methods.get_method_name(model.method))
     previous_path = path.with_name(f"{path.name}.previous")
     storage.require_replaceable(previous_path)
     with files.write_atomically(previous_path) as temporary:

@@ -31,8 +31,8 @@ def run(
         raise InputError("serve needs its extra: pip install 'fsjax[serve]'") from None
     if not (token := token or os.environ.get("FSJAX_TOKEN")) and not app.is_loopback(host):
         raise InputError(f"--host {host} is open to other machines, so set FSJAX_TOKEN or --token")
-    validate_field("--port", port, int, most=65535)
-    validate_field("--max-pending", max_pending, int, least=1)
+    validate_field("--port", port, int, maximum=65535)
+    validate_field("--max-pending", max_pending, int, minimum=1)
     validate_field("--max-body-mb", max_body_mb, float)
     fitted, preset = options.load_model(model, **given)
     rate, dialect, monitor = preset.false_alarm_rate, base.get_dialect(preset), None

@@ -33,18 +33,18 @@ class Dataset:
     # papers' sets reach the method as they are.
     is_user_file: bool = False
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # Other names for classes.
-    masks: Sequence[Path | None] = ()  # For each test image, if the set marks its defects.
+    masks: Sequence[tuple[Path, ...]] = ()  # The files that mark each test image's defects.
 
     @functools.cached_property
     def checksums(self) -> dict[str, int]:
-        """Of all that a result depends on."""
+        """The checksums of all that a result depends on."""
 
-        def of(x: Any) -> int:
+        def compute(x: Any) -> int:
             return x.compute_checksum() if isinstance(x, Source) else compute_checksum([x])
 
         labels = [self.y_train, self.y_test, *([] if self.anomalous is None else [self.anomalous])]
-        x_train = of(self.x_train)
-        x_test = x_train if self.unsplit else of(self.x_test)
+        x_train = compute(self.x_train)
+        x_test = x_train if self.unsplit else compute(self.x_test)
         return {"x_train": x_train, "x_test": x_test, "labels": compute_checksum(labels)}
 
     @classmethod

@@ -12,11 +12,11 @@ COLUMNS = 41
 # Protocol, service and flag. The other symbolic columns hold 0 or 1 already.
 CATEGORICAL = [1, 2, 3]
 # KDDRev keeps one attack to four ordinary connections.
-ATTACK_SHARE = 0.25
+ATTACK_RATIO = 0.25
 
 
 def read(path: Path, reverse: bool) -> Dataset:
-    """KDD calls the attacks, which are the majority, normal. With `reverse`, traffic is."""
+    """The attacks, which are the majority, are normal. If `reverse` is True, other traffic is."""
     with report_read_errors(path):
         frame = pd.read_csv(path, header=None)
         if frame.shape[1] != COLUMNS + 1:
@@ -29,5 +29,5 @@ def read(path: Path, reverse: bool) -> Dataset:
         return Dataset.from_anomaly_labels("kdd", rows, ~attack)
     attacks = np.random.default_rng(0).permutation(np.flatnonzero(attack))
     kept = ~attack
-    kept[attacks[: int(kept.sum() * ATTACK_SHARE)]] = True
+    kept[attacks[: int(kept.sum() * ATTACK_RATIO)]] = True
     return Dataset.from_anomaly_labels("kddrev", rows[kept], attack[kept])

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 from fsjax.datasets.dataset import Dataset
 from fsjax.errors import InputError
 
-VALIDATION_SHARE = 0.2
+VALIDATION_FRACTION = 0.2
 
 Rows = Int[np.ndarray, " rows"]
 
@@ -50,16 +50,14 @@ def find_class_indices(dataset: Dataset, expected: Sequence[int | str]) -> list[
                 f"data.normal_classes: {dataset.name} has no class {name!r}; "
                 f"its classes are {', '.join(aliases or dataset.classes)}"
             )
-    result = [index[str(name).casefold()] for name in expected]
-    if len(set(result)) < len(result):
+    indices = [index[str(name).casefold()] for name in expected]
+    if len(set(indices)) < len(indices):
         raise InputError("data.normal_classes names a class twice")
-    return result or list(range(len(dataset.classes)))
+    return indices or list(range(len(dataset.classes)))
 
 
 def draw_split(dataset: Dataset, normal_class: int, seed: int, protocol: Protocol) -> Split:
     """Returns the split of one run. It depends on nothing but these arguments."""
-    if protocol.validation and (dataset.anomalous is not None or dataset.unsplit):
-        raise InputError(f"data.validation: the training set of {dataset.name} has no anomalies")
     random = np.random.default_rng([seed, normal_class])
     if dataset.unsplit:
         normal, others, test, anomalous = _split_half_of_normals(
@@ -67,6 +65,9 @@ def draw_split(dataset: Dataset, normal_class: int, seed: int, protocol: Protoco
         )
     else:
         normal, others, test, anomalous = _split_one_vs_rest(dataset, normal_class, protocol)
+    if protocol.validation and (dataset.anomalous is not None or dataset.unsplit):
+        kept = _select_validation_examples(anomalous)
+        test, anomalous = test[kept], anomalous[kept]
     name = f"class {dataset.classes[normal_class]} of {dataset.name}"
 
     shots = protocol.shots or len(normal)
@@ -97,6 +98,17 @@ def draw_split(dataset: Dataset, normal_class: int, seed: int, protocol: Protoco
     return Split(train, test, anomalous, spare)
 
 
+def _select_validation_examples(anomalous: Bool[np.ndarray, " test"]) -> Rows:
+    """Returns a fixed fifth of the normal and of the anomalous test examples.
+
+    It serves the sets whose only labelled anomalies are those of the test set.
+    """
+    order = np.random.default_rng(0).permutation(len(anomalous))
+    by_label = (order[anomalous[order] == label] for label in (False, True))
+    parts = [rows[: math.ceil(VALIDATION_FRACTION * len(rows))] for rows in by_label]
+    return np.sort(np.concatenate(parts))
+
+
 def _split_one_vs_rest(
     dataset: Dataset, normal_class: int, protocol: Protocol
 ) -> tuple[Rows, Rows, Rows, np.ndarray]:
@@ -109,7 +121,7 @@ def _split_one_vs_rest(
     labels = dataset.y_test
     if protocol.validation:
         shuffled = np.random.default_rng(0).permutation(train)
-        test, train = map(np.sort, np.split(shuffled, [int(len(train) * VALIDATION_SHARE)]))
+        test, train = map(np.sort, np.split(shuffled, [int(len(train) * VALIDATION_FRACTION)]))
         labels = dataset.y_train[test]
     is_normal = np.isin(dataset.y_train[train], normal_classes)
     return train[is_normal], train[~is_normal], test, ~np.isin(labels, normal_classes)

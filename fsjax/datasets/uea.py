@@ -11,6 +11,10 @@ def find_files(directory: Path, ending: str = ".ts") -> list[Path]:
     return [path for path in sorted(directory.glob("[!.]*")) if path.name.lower().endswith(ending)]
 
 
+def is_archive_set(directory: Path) -> bool:
+    return bool(find_files(directory, "train.ts"))
+
+
 def read(directory: Path) -> Dataset:
     (train, y_train), (test, y_test) = (
         parse_ts_file(_get_only_file(directory, s)) for s in ("TRAIN", "TEST")
@@ -22,7 +26,7 @@ def read(directory: Path) -> Dataset:
 
 
 def _get_only_file(directory: Path, split: str) -> Path:
-    result = find_files(directory, f"{split.lower()}.ts")
-    if len(result) != 1:
-        raise InputError(f"{directory}: needs one file ending in {split}.ts, and has {len(result)}")
-    return result[0]
+    paths = find_files(directory, f"{split.lower()}.ts")
+    if len(paths) != 1:
+        raise InputError(f"{directory}: needs one file ending in {split}.ts, and has {len(paths)}")
+    return paths[0]

@@ -76,6 +76,7 @@ class Program:
 
     @isolate
     def __call__(self, *arguments: Any) -> Any:
+        backend.require_unforked_process()
         self.wait_until_compiled()
         return self.compiled(*self._group(arguments))
 
@@ -93,6 +94,7 @@ class Program:
         Returns:
             The shapes of the result, with which the next program can be precompiled.
         """
+        backend.require_unforked_process()
         leaves, structure = jax.tree.flatten(arguments)
         key = structure, *((np.shape(x), getattr(x, "dtype", None)) for x in leaves)
         if (
@@ -110,15 +112,32 @@ class Program:
         return *arguments[: self._sharded_count], (arguments[self._sharded_count :],)
 
 
-get_program = functools.lru_cache(maxsize=256)(Program)
+def get_program(
+    function: Callable[..., Any],
+    devices: Devices,
+    sharded_count: int,
+    donated: tuple[int, ...] = (),
+) -> Program:
+    """Returns the `Program` with these arguments, for the target that kernels now select."""
+    target = backend.get_target(), backend.get_compute_capability()
+    return _get_cached_program(target, function, devices, sharded_count, donated)
+
+
+@functools.lru_cache(maxsize=256)
+def _get_cached_program(target: tuple[str, float], *arguments: Any) -> Program:
+    return Program(*arguments)
+
+
+def release_programs_near_limit() -> None:
+    """Clears JAX's caches if they hold too many programs. It precedes a new model's compilation."""
+    if _HAS_COMPILED.is_set():
+        _HAS_COMPILED.clear()
+        backend.clear_caches_near_mmap_limit()
 
 
 @isolate
 def replicate(tree: Any, devices: Devices) -> Any:
     """Puts a copy on each device."""
-    if _HAS_COMPILED.is_set():  # Every model passes here before its programs are compiled.
-        _HAS_COMPILED.clear()
-        backend.clear_caches_near_mmap_limit()
     return jax.device_put(tree, _get_sharding(devices, PartitionSpec()))
 
 

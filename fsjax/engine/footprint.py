@@ -11,8 +11,8 @@ from jax.extend.core import Var, jaxprs_in_params
 from fsjax import backend
 from fsjax.engine.devices import isolate
 
-# Of an accelerator's memory, for one batch. The rest may hold a population that is in training.
-BATCH_MEMORY_SHARE = 0.25
+# The fraction of an accelerator's memory for one batch. The rest may hold a population in training.
+BATCH_MEMORY_FRACTION = 0.25
 # Large enough that the memory that does not grow with the batch is negligible.
 PROBE_BATCH_SIZE = 256
 
@@ -26,14 +26,13 @@ def limit_batch_size(
     if not (memory := backend.get_device_memory()):
         return batch_size
     leaves, structure = jax.tree.flatten(params)
-    if (
-        key := (function, structure, *map(np.shape, leaves), example_shape)
-    ) not in _BYTES_PER_EXAMPLE:
+    key = (backend.get_target(), function, structure, *map(np.shape, leaves), example_shape)
+    if key not in _BYTES_PER_EXAMPLE:
         dtype = "f4" if example_shape else "i4"  # Scalar examples are indices.
         batch = jax.ShapeDtypeStruct((PROBE_BATCH_SIZE, *example_shape), dtype)
         jaxpr = isolate(jax.make_jaxpr(function))(params, batch).jaxpr
         _BYTES_PER_EXAMPLE[key] = _estimate_peak_bytes(jaxpr) / PROBE_BATCH_SIZE
-    max_count = BATCH_MEMORY_SHARE * memory / _BYTES_PER_EXAMPLE[key]
+    max_count = BATCH_MEMORY_FRACTION * memory / _BYTES_PER_EXAMPLE[key]
     return min(batch_size, 1 << max(0, int(math.log2(max_count))))
 
 

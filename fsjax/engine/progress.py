@@ -9,11 +9,6 @@ class Progress(tqdm):
         super().__init__(
             total=total, initial=finished, bar_format=layout, disable=None, leave=False, delay=1
         )
-        self.finished = finished
 
-    def show(self, under_way: float) -> None:
-        self.update(self.finished + under_way - self.n)
-
-    def complete(self, runs: int) -> None:
-        self.finished += runs
-        self.show(0)
+    def show(self, finished: float) -> None:
+        self.update(finished - self.n)

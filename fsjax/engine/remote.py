@@ -14,7 +14,7 @@ from fsjax.errors import InputError
 SCHEMES = ("gs", "s3", "az")
 
 
-def resolve_path(path: str | Path) -> epath.Path:
+def resolve_path(path: str | os.PathLike[str]) -> epath.Path:
     if not (url := files.URL.match(os.fspath(path))):
         local_path = Path(path).expanduser()
         # epath reads /gs/bucket as gs://bucket, and leaves a relative path alone.

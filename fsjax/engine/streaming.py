@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Int, Shaped
 
 from fsjax import backend, threads
-from fsjax.engine.devices import Devices, get_program, replicate, shard
+from fsjax.engine.devices import Devices, get_program, release_programs_near_limit, replicate, shard
 from fsjax.engine.footprint import limit_batch_size
 from fsjax.kernels import sizing
 
@@ -77,6 +77,7 @@ class Stream:
 
     def map(self, parts: Iterable[Examples]) -> Iterator[Any]:
         """Yields the result for each part, whatever their sizes."""
+        backend.require_unforked_process()
         sizes: collections.deque[int] = collections.deque()
         results, ready_count = [], 0
 
@@ -173,6 +174,7 @@ class Stream:
         """Returns each stage's program, prepared variables and parameters, on the devices."""
         devices = self.devices[: len(examples)]
         if len(devices) not in self._device_params:
+            release_programs_near_limit()
             all_params = [stage.params for stage in self.stages]
             self._device_params[len(devices)] = replicate(all_params, devices)
         inputs, compiling = [examples], []

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
+from fsjax.batches import Batch
 from fsjax.engine import loop
-from fsjax.engine.loop import Logs, Run, TrainState
-from fsjax.methods.base import Batch
+from fsjax.engine.loop import History, Run, RunState
 
 # What a stack of runs carries from window to window: their states, and this epoch's logs so far.
-WindowState = tuple[TrainState, Logs]
+WindowState = tuple[RunState, History]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class TrainWindow:
         epoch: Array,
         first_step: Array,
     ) -> WindowState:
-        def train_run(state: TrainState, logs: Logs, run: Run, window: Array) -> WindowState:
+        def train_run(state: RunState, logs: History, run: Run, window: Array) -> WindowState:
             steps = first_step + jnp.arange(self.step_count)
             order = (jnp.arange(len(run.rows)) - first_step * run.schedule.batch_size) % run.count
             state, new = loop.train_steps(state, run, window, order, epoch, steps)
@@ -42,8 +42,8 @@ class TrainWindow:
 
 
 def initialize(runs: Run, pool: loop.Pool, pretrained: Any) -> WindowState:
-    logs = jnp.zeros((len(runs.seed), runs.steps))
-    return loop.initialize(runs, pool, pretrained), (logs, logs + 0)
+    states = loop.initialize(runs, pool, pretrained)
+    return states, {name: jnp.zeros((len(runs.seed), runs.step_count)) for name in states.history}
 
 
 def finish_epoch(states: WindowState, runs: Run, pool: loop.Pool, epoch: Array) -> WindowState:
@@ -76,7 +76,7 @@ def count_step_examples(runs: Run, pool: loop.Pool, pretrained: Any) -> int:
         batch = Batch(
             RecordingPool(), run.rows, run.count, jnp.int32(0), run.count, run.batch_width
         )
-        return run.method.loss(state.variables, batch, jax.random.key(0), state.epochs)[0]
+        return run.method.loss(state.variables, batch, jax.random.key(0), state.epoch_count)[0]
 
     jax.eval_shape(trace_loss, runs, pretrained)
     return max(counts)

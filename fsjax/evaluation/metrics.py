@@ -12,7 +12,7 @@ Labels = Bool[np.ndarray, " n"]
 def count_positives(scores: Scores, anomalous: Labels) -> tuple[np.ndarray, np.ndarray]:
     """Returns the true and false positives as the threshold falls through each distinct score."""
     scores, anomalous = np.asarray(scores), np.asarray(anomalous)
-    order = np.argsort(-scores, kind="stable")  # In linear time, if they are ranked already.
+    order = np.argsort(-scores)
     ranked = scores[order]
     flagged_counts = np.r_[0, np.flatnonzero(ranked[1:] != ranked[:-1]) + 1, len(ranked)]
     true = np.r_[0.0, anomalous[order].cumsum()][flagged_counts]
@@ -20,25 +20,23 @@ def count_positives(scores: Scores, anomalous: Labels) -> tuple[np.ndarray, np.n
 
 
 def compute_auc(scores: Scores, anomalous: Labels) -> float:
-    from sklearn.metrics import roc_auc_score  # Slow to import.
-
-    return float(roc_auc_score(anomalous, scores))
+    return compute_metrics(scores, anomalous)["auc"]
 
 
 def compute_metrics(scores: Scores, anomalous: Labels) -> dict[str, float]:
-    """F1 and balanced accuracy flag as many examples as are anomalous, as both papers do.
+    """Returns the values of `NAMES`. AUC and AP equal scikit-learn's, which is slow to import.
 
-    Scores that tie at that threshold share the remaining flags evenly.
+    F1 and balanced accuracy flag as many examples as are anomalous, as both papers do. Scores that
+    tie at that threshold share the remaining flags evenly.
     """
-    from sklearn.metrics import average_precision_score
-
     true, false = count_positives(scores, anomalous)
-    anomalies, normals, flagged = true[-1], false[-1], true + false
-    hits = np.interp(anomalies, flagged, true)
+    anomaly_count, normal_count, flagged = true[-1], false[-1], true + false
+    hit_count = np.interp(anomaly_count, flagged, true)
+    recall = hit_count / anomaly_count  # Precision equals recall there, so this is F1 too.
     values = (
-        compute_auc(scores, anomalous),
-        average_precision_score(anomalous, scores),
-        hits / anomalies,  # Precision and recall are equal there, so this is F1.
-        (hits / anomalies + 1 - (anomalies - hits) / normals) / 2,
+        np.trapezoid(true, false) / (anomaly_count * normal_count),
+        np.sum(np.diff(true) * true[1:] / flagged[1:]) / anomaly_count,
+        recall,
+        (recall + 1 - (anomaly_count - hit_count) / normal_count) / 2,
     )
     return dict(zip(NAMES, map(float, values), strict=True))

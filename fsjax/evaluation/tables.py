@@ -43,9 +43,10 @@ def to_csv(rows: Sequence[Row]) -> str:
 def format_summary(rows: Sequence[Row]) -> str:
     """Mean and standard deviation over seeds, in percent, for each class and point of the sweep."""
     measured, swept = _get_metric_names(rows), _get_swept_names(rows)
-    lines = []
+    is_suite = len({row["dataset"] for row in rows}) > 1
+    unit, lines = "dataset" if is_suite else "normal_class", []
     for point, runs in group_rows(rows, swept).items():
-        classes = group_rows(runs, ["normal_class"])
+        classes = group_rows(runs, [unit])
         parts = [*classes.items(), (("mean",), runs)] if len(classes) > 1 else classes.items()
         lines += [
             [*point, *name, *(format_mean_and_deviation(part, m) for m in measured)]
@@ -58,25 +59,37 @@ def format_summary(rows: Sequence[Row]) -> str:
         for row in rows
         if row["status"] != "ok"
     ]
-    title = f"{rows[0]['method']} on {rows[0]['dataset']}, {len(rows)} runs"
-    return f"{title}\n\n{format_markdown([*swept, 'class', *measured], lines)}\n" + "".join(
-        failures
-    )
+    data = f"{len(group_rows(rows, [unit]))} data sets" if is_suite else rows[0]["dataset"]
+    title = f"{rows[0]['method']} on {data}, {len(rows)} runs"
+    header = [*swept, "dataset" if is_suite else "class", *measured]
+    return f"{title}\n\n{format_markdown(header, lines)}\n" + "".join(failures)
 
 
 def format_mean_and_deviation(rows: Sequence[Row], metric: str) -> str:
     """The mean of the runs that have a result, and its standard deviation from seed to seed."""
-    seeds = group_rows((row for row in rows if row.get(metric) is not None), ["seed"]).values()
-    means = [100 * np.mean([row[metric] for row in runs]) for runs in seeds]
+    means = list(compute_seed_means(rows, metric).values())
     if len(means) < 2:
         return f"{means[0]:.1f}" if means else "-"
     return f"{np.mean(means):.1f} ± {np.std(means, ddof=1):.1f}"
 
 
+def compute_seed_means(rows: Sequence[Row], metric: str) -> dict[int, float]:
+    """Returns each seed's mean in percent, over the classes and then over the data sets."""
+    means = {}
+    measured = (row for row in rows if row.get(metric) is not None)
+    for (seed,), runs in group_rows(measured, ["seed"]).items():
+        by_dataset = group_rows(runs, ["dataset"]).values()
+        means[seed] = 100 * float(
+            np.mean([np.mean([row[metric] for row in x]) for x in by_dataset])
+        )
+    return means
+
+
 def group_rows(rows: Iterable[Row], names: Sequence[str]) -> dict[tuple[Any, ...], list[Row]]:
     groups = defaultdict(list)
     for row in rows:
-        groups[tuple(row[name] for name in names)].append(row)
+        values = (row[name] for name in names)
+        groups[tuple(tuple(x) if isinstance(x, list) else x for x in values)].append(row)
     return groups
 
 

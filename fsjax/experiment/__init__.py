@@ -1,6 +1,5 @@
 """The researcher's front end: a config in, a table of results out."""
 
-from fsjax.experiment.running import train
-from fsjax.experiment.stored import evaluate, save
+from fsjax.experiment.suites import evaluate, load_run, save, train
 
-__all__ = ["evaluate", "save", "train"]
+__all__ = ["evaluate", "load_run", "save", "train"]

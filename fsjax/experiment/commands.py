@@ -1,5 +1,6 @@
 """`fsjax train` and `fsjax eval`, which `train.py` and `eval.py` call."""
 
+import argparse
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,9 +9,10 @@ from absl import flags
 from ml_collections import config_flags
 
 from fsjax import backend, experiment, methods
+from fsjax import config as configs
 from fsjax.errors import InputError
 from fsjax.evaluation import tables
-from fsjax.experiment.launch import launch
+from fsjax.experiment.launch import launch, parse_flags, run_reporting_errors
 from fsjax.networks.checkpoints import import_backbone
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -19,16 +21,15 @@ CONFIGS = Path(__file__).parents[1] / "configs"
 def train(arguments: Sequence[str]) -> None:
     """Trains, checkpoints and evaluates every run of a config. Run it again to resume."""
     names = ", ".join(sorted(path.stem for path in CONFIGS.glob("*.py")))
-    arguments, given = _expand_config_names(arguments), flags.FlagValues()
-    config_flags.DEFINE_config_file(
-        "config",
-        None,
-        f"A file, or one of: {names}.",
-        given,
-        lock_config=True,
-        sys_argv=["train", *arguments],
+    given = flags.FlagValues()
+    config_help = f"A file, or one of: {names}."
+    arguments = run_reporting_errors(
+        _define_config, _expand_config_names(arguments), config_help, given
     )
     flags.DEFINE_string("workdir", None, "For checkpoints and results.csv.", given, required=True)
+    flags.DEFINE_bool(
+        "accept_code_changes", False, "Resume although your method or backbone was edited.", given
+    )
     flags.DEFINE_bool("distributed", False, "Share the runs among several hosts.", given)
     flags.DEFINE_string("coordinator", None, "HOST:PORT, unless the cluster sets it.", given)
     for name, meaning in (("processes", "How many hosts"), ("process", "This host's index")):
@@ -42,8 +43,8 @@ def train(arguments: Sequence[str]) -> None:
         if given.distributed:
             backend.join_cluster(given.coordinator, given.processes, given.process)
         print(f"Devices: {backend.describe_devices()}", flush=True)
-        rows = experiment.train(given.config, given.workdir)
-        return tables.format_summary(rows) if rows else "This host's share is done."
+        rows = experiment.train(given.config, given.workdir, given.accept_code_changes, print)
+        return tables.format_summary(rows) if rows else "This host's runs are done."
 
     launch(run, given, arguments, train.__doc__)
 
@@ -80,6 +81,26 @@ def evaluate(arguments: Sequence[str]) -> None:
         return f"Saved {given.save}: {model.description}, {calibrated}."
 
     launch(run, given, arguments, evaluate.__doc__)
+
+
+def _define_config(arguments: list[str], summary: str, given: flags.FlagValues) -> list[str]:
+    """Defines `--config` and a flag for each of its fields, and returns the arguments to parse.
+
+    `--config.method` is applied first, because the method decides which fields there are.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--config")
+    parser.add_argument("--config.method", dest="method")
+    named, others = parser.parse_known_args(arguments)
+    if not (named.config and named.method):
+        config_flags.DEFINE_config_file("config", None, summary, given, sys_argv=["", *arguments])
+        return arguments
+    file_flags, file_arguments = flags.FlagValues(), ["", f"--config={named.config}"]
+    config_flags.DEFINE_config_file("config", None, summary, file_flags, sys_argv=file_arguments)
+    parse_flags(file_flags, file_arguments[1:])
+    config = configs.switch_method(file_flags.config, named.method)
+    config_flags.DEFINE_config_dict("config", config, summary, given, sys_argv=["", *others])
+    return others
 
 
 def _expand_config_names(arguments: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """How the trials of an experiment turn their data into examples."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -10,7 +11,22 @@ from fsjax.datasets import labeled_files
 from fsjax.datasets.dataset import Dataset
 from fsjax.experiment.trial import Trial
 from fsjax.io.dispatch import open_source
+from fsjax.io.source import Source
 from fsjax.modalities.base import Modality, Options
+
+
+def get_run_name(number: int) -> str:
+    return f"run-{number}"
+
+
+def get_shared_name(data: dict[str, Any]) -> str:
+    return f"size-{data['image_size']}-length-{data['length']}"
+
+
+def list_ignored_columns(data: dict[str, Any]) -> list[str]:
+    """Returns `data.ignore`, and the column of labels if there is one."""
+    is_column = data["label"] and not labeled_files.is_file(data["label"])
+    return [*data["ignore"], *([data["label"]] if is_column else [])]
 
 
 class Encodings:
@@ -23,9 +39,13 @@ class Encodings:
 
     def get_name(self, trial: Trial) -> str:
         """Scales and categories are learned for each run, so that no test example shapes them."""
-        if self._is_learned:
-            return f"run-{trial.number}"
-        return f"size-{trial.data['image_size']}-length-{trial.data['length']}"
+        return get_run_name(trial.number) if self._is_learned else get_shared_name(trial.data)
+
+    def open_test_source(self, trial: Trial) -> Source:
+        """Returns the source that `trial.split.test` indexes."""
+        dataset = self.dataset
+        is_from_training = trial.data["validation"] and dataset.anomalous is None
+        return open_source(dataset.x_train if is_from_training else dataset.x_test)
 
     def group_by_name(self, trials: Sequence[Trial]) -> list[list[Trial]]:
         groups: dict[str, list[Trial]] = {}
@@ -40,11 +60,8 @@ class Encodings:
 
     def fit(self, trial: Trial) -> Modality:
         data, side = trial.data, trial.data["image_size"]
-        label = (
-            [data["label"]] if data["label"] and not labeled_files.is_file(data["label"]) else []
-        )
         options = Options(
-            ignore=[*data["ignore"], *label],
+            ignore=list_ignored_columns(data),
             standardise=self.dataset.is_user_file,
             length=data["length"],
             image_size=lambda *usual: (side, side) if side else usual,

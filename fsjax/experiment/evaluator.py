@@ -1,4 +1,4 @@
-"""Tests trained runs, and turns their scores into rows of results."""
+"""Scores the test sets of trained runs."""
 
 import itertools
 import math
@@ -8,17 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from fsjax import backend
-from fsjax.datasets import mvtec
+from fsjax.datasets import industrial
 from fsjax.engine.devices import Devices, replicate, shard
-from fsjax.engine.population import Chunk, TrainedRun, unstack
 from fsjax.engine.streaming import Examples, concatenate_results
-from fsjax.engine.testing import PopulationTester, Ranking
-from fsjax.evaluation import metrics, pixels
-from fsjax.evaluation.tables import Row
+from fsjax.engine.testing import PopulationTester
 from fsjax.experiment.plan import Plan
-from fsjax.experiment.trial import Trial
-from fsjax.io.dispatch import open_source
+from fsjax.experiment.trial import TestOutputs, Trial
 from fsjax.io.source import Source
 from fsjax.kernels import sizing
 from fsjax.methods.base import Variables
@@ -26,121 +21,100 @@ from fsjax.pipeline.apply import Params
 from fsjax.pipeline.model import build_explainer, build_scorer, iterate_features
 from fsjax.pipeline.spilling import collect_examples
 
-# Normal images that gradients are followed from, and the test images that are copied at once.
+# The normal images that gradients are followed from, and the test images that are copied at once.
 EXEMPLAR_COUNT, TAKEN_ROW_COUNT = 8, 64
 
-Tested = tuple[Ranking, Row]  # With any metrics of the pixels.
-# From the stacked variables of some runs, on the devices, to each run's ranking of its test set.
-Ranker = Callable[[Variables], list[Tested]]
+# From the variables of some runs, stacked as `(devices, width)`, to each run's outputs.
+TestFunction = Callable[[Variables], list[TestOutputs]]
 
 
 class Evaluator:
     """Keeps the last test set on the devices, since consecutive chunks mostly share it."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self._trials = plan, {trial.number: trial for trial in plan.trials}
+        self.plan = plan
         self._cache_key: Any = None
         self._examples: Any = None
 
-    def prepare(self, chunk: Chunk) -> Callable[[dict[str, Any]], dict[int, Row]]:
-        """Reads the test set and starts compiling, before the chunk trains.
+    def prepare(
+        self, trials: Sequence[Trial], shapes: Variables, devices: Devices, part_count: int = 1
+    ) -> TestFunction:
+        """Reads the test set and starts compiling, which can precede the training.
 
-        Returns:
-            A function from the result of `Chunk.finish` to the rows, by run number.
+        Args:
+            trials: The runs.
+            shapes: The shapes of their stacked variables.
+            devices: As for `PopulationTester`.
+            part_count: As for `PopulationTester`.
         """
-        trials = [self._trials[number] for number in chunk.indices]
-        rank = self._build_ranker(trials, chunk.model_shapes, chunk.population.devices)
-
-        def evaluate(finished: dict[str, Any]) -> dict[int, Row]:
-            histories = unstack(chunk.fetch(finished | {"model": {}}))
-            return self._build_rows(trials, histories, rank(finished["model"]))
-
-        return evaluate
-
-    def evaluate_stored(self, stored: dict[str, Any], use_oracle: bool = True) -> dict[int, Row]:
-        """Tests a chunk from a checkpoint, in as many rounds as these devices need."""
-        trials = [self._trials[number] for number in stored["indices"].tolist()]
-        devices = backend.get_local_devices()[: len(trials)]
-        model_bytes = sum(x.nbytes for x in jax.tree.leaves(stored["model"])) / len(trials)
-        max_width = max(1, int(sizing.get_training_budget() / model_bytes))
-        shape = len(devices), min(max_width, math.ceil(len(trials) / len(devices)))
-        rankings = []
-        for start in range(0, len(trials), math.prod(shape)):
-            indices = np.arange(len(trials))[start:][: math.prod(shape)]
-            slots = np.resize(indices, shape)
-            models = shard(jax.tree.map(lambda x, slots=slots: x[slots], stored["model"]), devices)
-            rankings += self._build_ranker([trials[i] for i in indices], models, devices)(models)
-        rows = self._build_rows(trials, unstack(stored), rankings)
-        return add_oracle_aucs(rows, stored) if use_oracle else rows
-
-    def _build_ranker(self, trials: Sequence[Trial], shapes: Variables, devices: Devices) -> Ranker:
         run_indices: dict[int, np.ndarray] = {}
         test_sets, count = [], 0
         for group in self.plan.encodings.group_by_name(trials):
-            counts = np.bincount(np.concatenate([trial.split.test for trial in group]))
-            pool_indices = count + np.cumsum(counts > 0) - 1
+            is_used = np.bincount(np.concatenate([trial.split.test for trial in group])) > 0
+            pool_indices = count + np.cumsum(is_used) - 1
             run_indices |= {trial.number: pool_indices[trial.split.test] for trial in group}
-            test_sets.append((group[0], np.flatnonzero(counts)))
-            count += len(test_sets[-1][1])
+            test_sets.append((group[0], np.flatnonzero(is_used)))
+            count += is_used.sum()
         has_features = trials[0].recipe.features.name != "none"
         budget = sizing.get_resident_budget(has_features, self.plan.config["engine"]["stream"])
         value_bytes = 1 if self.plan.encodings.has_images and not has_features else 4
         size = count * self.plan.get_feature_shape(trials[0]).size * value_bytes
         if size > budget or self.plan.dataset.masks:
-            return lambda models: self._rank_by_streaming(trials, models, budget)
-        slots = np.resize(np.arange(len(trials)), jax.tree.leaves(shapes)[0].shape[:2])
-        methods = jax.tree.map(
-            lambda *values: np.stack(values)[slots], *(t.recipe.method.to_arrays() for t in trials)
+            return lambda models: self._test_by_streaming(trials, models, budget)
+        tester = PopulationTester(
+            [trial.recipe.method for trial in trials],
+            shapes,
+            self._load_test_sets(test_sets, devices),
+            [run_indices[trial.number] for trial in trials],
+            devices,
+            part_count,
         )
-        examples, indices = self._load(test_sets, devices), [run_indices[t.number] for t in trials]
-        tester = PopulationTester(methods, shapes, examples, indices, devices)
-        return lambda models: [(ranking, {}) for ranking in tester.rank(models)]
+        return lambda models: [TestOutputs(scores, {}) for scores in tester.score(models)]
 
-    def _rank_by_streaming(
+    def test_stored(
+        self, trials: Sequence[Trial], models: Variables, devices: Devices
+    ) -> list[TestOutputs]:
+        """Tests models with one leading axis, in as many rounds as the devices need."""
+        devices = devices[: len(trials)]
+        model_bytes = sum(x.nbytes for x in jax.tree.leaves(models)) / len(trials)
+        max_width = max(1, int(sizing.get_training_budget() / model_bytes))
+        shape = len(devices), min(max_width, math.ceil(len(trials) / len(devices)))
+        outputs = []
+        for start in range(0, len(trials), math.prod(shape)):
+            indices = np.arange(len(trials))[start:][: math.prod(shape)]
+            slots = np.resize(indices, shape)
+            stacked = shard(jax.tree.map(lambda x, slots=slots: x[slots], models), devices)
+            outputs += self.prepare([trials[i] for i in indices], stacked, devices)(stacked)
+        return outputs
+
+    def _test_by_streaming(
         self, trials: Sequence[Trial], models: Variables, budget: float
-    ) -> list[Tested]:
+    ) -> list[TestOutputs]:
         """Tests a run at a time, on a set that may not fit on the devices, or that has masks."""
-        tested, models, masks = [], jax.device_get(models), self.plan.dataset.masks
+        outputs, models = [], jax.device_get(models)
         for index, trial in enumerate(trials):
             model = jax.tree.map(lambda x, i=index: x[divmod(i, x.shape[1])], models)
-            method = trial.recipe.method
-            parts = self._iterate_test_features(trial, budget)
-            measured: dict[str, float] = {}
+            method, parts = trial.recipe.method, self._iterate_test_features(trial, budget)
             # A gradient with respect to pooled features would have no position.
-            if masks and (
-                not method.EXPLAINS_BY_GRADIENT or self.plan.get_feature_shape(trial).ndim == 4
-            ):
-                scores, measured = self._test_pixels(trial, model, parts)
+            is_pooled = method.EXPLAINS_BY_GRADIENT and self.plan.get_feature_shape(trial).ndim != 4
+            if self.plan.dataset.masks and not is_pooled:
+                outputs.append(self._test_pixels(trial, model, parts))
             else:
-                scores = concatenate_results(
-                    build_scorer(Params(method.to_arrays(), model)).map(parts)
-                ).score
-            tested.append((Ranking(scores[order := np.argsort(-scores)], order), measured))
-        return tested
+                scorer = build_scorer(Params(method.to_arrays(), model))
+                outputs.append(TestOutputs(concatenate_results(scorer.map(parts)).score, {}))
+        return outputs
 
     def _test_pixels(
         self, trial: Trial, model: Variables, parts: Iterable[Examples]
-    ) -> tuple[np.ndarray, Row]:
-        """Returns the scores, and the metrics of the explanations if those are maps."""
-        method, masks = trial.recipe.method, self.plan.dataset.masks
+    ) -> TestOutputs:
+        method = trial.recipe.method
         if method.EXPLAINS_BY_GRADIENT:
             normal = self.plan.encodings.source.take(trial.split.train[:EXEMPLAR_COUNT])
-            model = model | {
-                "exemplars": {"examples": concatenate_results(self._extract(trial, normal))}
-            }
-        scores, _, maps, _ = concatenate_results(
-            build_explainer(Params(method.to_arrays(), model)).map(parts)
-        )
-        if maps.ndim != 3 or not np.isfinite(maps).all():
-            return scores, {}
-        # An anomaly without a mask says nothing of its pixels.
-        rows = [
-            i
-            for i, row in enumerate(trial.split.test)
-            if masks[row] or not trial.split.anomalous[i]
-        ]
-        loaded = (mvtec.load_mask(masks[row]) for row in trial.split.test[rows])
-        return scores, pixels.compute_pixel_metrics(list(maps[rows]), loaded)
+            exemplars = concatenate_results(self._extract(trial, normal))
+            model = model | {"exemplars": {"examples": exemplars}}
+        explainer = build_explainer(Params(method.to_arrays(), model))
+        scores, _, maps, _ = concatenate_results(explainer.map(parts))
+        return TestOutputs(scores, industrial.measure_maps(self.plan.dataset, trial.split, maps))
 
     def _iterate_test_features(self, trial: Trial, budget: float) -> Iterable[Examples]:
         """Images are read again for each run. Frozen features are kept, on disk if need be."""
@@ -154,10 +128,12 @@ class Evaluator:
         )
         return [examples] if isinstance(examples, np.ndarray) else map(examples.read, slices)
 
-    def _load(self, test_sets: Sequence[tuple[Trial, np.ndarray]], devices: Devices) -> Any:
+    def _load_test_sets(
+        self, test_sets: Sequence[tuple[Trial, np.ndarray]], devices: Devices
+    ) -> Any:
         """Returns the features of these rows as each trial encodes them, on the `devices`."""
         encodings, features = self.plan.encodings, test_sets[0][0].recipe.features
-        parts = itertools.starmap(self.extract_features, test_sets)
+        parts = itertools.starmap(self._extract_test_rows, test_sets)
         return self._get_cached(
             (devices, features, [(encodings.get_name(t), rows.tobytes()) for t, rows in test_sets]),
             lambda: replicate(concatenate_results(parts), devices),
@@ -165,49 +141,16 @@ class Evaluator:
 
     def _get_cached(self, key: Any, load_examples: Callable[[], Any]) -> Any:
         if key != self._cache_key:
-            self._cache_key = self._examples = None  # Frees the previous test set first.
+            self._cache_key = self._examples = None  # This frees the previous test set first.
             self._examples, self._cache_key = load_examples(), key
         return self._examples
 
-    def extract_features(self, trial: Trial, rows: np.ndarray) -> Examples:
+    def _extract_test_rows(self, trial: Trial, rows: np.ndarray) -> Examples:
         return concatenate_results(self._extract(trial, self._open_test_source(trial).take(rows)))
 
     def _open_test_source(self, trial: Trial) -> Source:
-        dataset = self.plan.dataset
-        source = open_source(dataset.x_train if trial.data["validation"] else dataset.x_test)
-        return self.plan.encodings[trial].open(source)
+        return self.plan.encodings[trial].open(self.plan.encodings.open_test_source(trial))
 
     def _extract(self, trial: Trial, source: Source) -> Iterable[Examples]:
-        features = trial.recipe.features
-        return iterate_features(
-            features, features.load(), self.plan.encodings[trial].examples(source)
-        )
-
-    def _build_rows(
-        self, trials: Sequence[Trial], runs: Sequence[TrainedRun], rankings: Sequence[Tested]
-    ) -> dict[int, Row]:
-        rows = {}
-        for trial, run, ((scores, indices), of_pixels) in zip(trials, runs, rankings, strict=True):
-            status = run.status if np.isfinite(scores).all() else "diverged"
-            measured: dict[str, Any] = dict.fromkeys(metrics.NAMES)
-            if status != "diverged":
-                measured = metrics.compute_metrics(scores, trial.split.anomalous[indices])
-                status = status if np.ptp(scores) else "collapsed"
-            rows[trial.number] = {
-                "method": self.plan.config["method"],
-                "dataset": self.plan.dataset.name,
-                "normal_class": trial.normal_class,
-                "seed": trial.recipe.seed,
-                **measured,
-                **of_pixels,
-                **trial.swept,
-                "status": status,
-            }
-        return rows
-
-
-def add_oracle_aucs(rows: dict[int, Row], chunk_metadata: dict[str, Any]) -> dict[int, Row]:
-    """Adds the best AUC of any epoch, if the chunk recorded it."""
-    for row, best in zip(rows.values(), chunk_metadata.get("oracle_auc", ()), strict=False):
-        row["oracle_auc"] = row["auc"] and max(float(best), row["auc"])
-    return rows
+        features, examples = trial.recipe.features, self.plan.encodings[trial].examples(source)
+        return iterate_features(features, features.load(), examples)

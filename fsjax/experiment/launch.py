@@ -1,12 +1,16 @@
 """What `train.py`, `eval.py` and the studies share: flags in, a table or one clear error out."""
 
+import argparse
 import gc
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from absl import flags, logging
 
-from fsjax.errors import InputError, simplify_warnings
+from fsjax.errors import InputError, escape_control_characters, simplify_warnings
+
+BAD_INPUT, INTERRUPTED = 2, 130  # Exit statuses.
 
 
 def launch(
@@ -19,26 +23,34 @@ def launch(
         return
     simplify_warnings()
     gc.freeze()  # What the imports made lasts, and need not be searched for garbage again.
-    if unexpected := _parse_flags(given, arguments)[1:]:
-        sys.exit(f"error: unexpected argument {unexpected[0]}")
+    run_reporting_errors(parse_flags, given, arguments)
     flags.FLAGS.mark_as_parsed()  # Orbax and Grain read flags of their own.
     # Orbax and JAX narrate every step, and Orbax logs from each thread what it then raises.
     logging.set_verbosity(logging.FATAL)
+    print(run_reporting_errors(work))
+
+
+def run_reporting_errors(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns the function's result, or exits with one line for bad input or an interruption."""
     try:
-        print(work())
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
+        return function(*arguments)
+    except (InputError, OSError, argparse.ArgumentError) as error:
+        print(f"error: {escape_control_characters(error)}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
     except KeyboardInterrupt:
-        sys.exit("interrupted: run the same command to resume")
+        print("interrupted: run the same command to resume", file=sys.stderr)
+        sys.exit(INTERRUPTED)
 
 
-def _parse_flags(given: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
+def parse_flags(given: flags.FlagValues, arguments: Sequence[str]) -> None:
     try:
-        return given(["fsjax", *arguments])
-    except KeyError as error:  # How ml_collections reports a field that does not exist.
-        sys.exit(f"error: no such config field: {_to_one_line(error.args[0])}")
+        unexpected = given(["fsjax", *arguments])[1:]
+    except KeyError as error:  # This is how ml_collections reports a field that does not exist.
+        raise InputError(f"no such config field: {_to_one_line(error.args[0])}") from None
     except Exception as error:  # A config is a program, and may raise anything.
-        sys.exit(f"error: {_to_one_line(error)}")
+        raise InputError(_to_one_line(error)) from None
+    if unexpected:
+        raise InputError(f"unexpected argument {unexpected[0]}")
 
 
 def _to_one_line(reason: object) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fsjax import config as configs
 from fsjax.errors import InputError
+from fsjax.experiment import provenance
 from fsjax.experiment.plan import Plan
 from fsjax.experiment.workdir import FORMAT_VERSION, Workdir
 from fsjax.serialization import migration
@@ -19,30 +20,35 @@ class WorkdirLease:
     Nothing is written until `renew` is first called.
     """
 
-    def __init__(self, workdir: Workdir, config: configs.PlainConfig) -> None:
+    def __init__(
+        self, workdir: Workdir, config: configs.PlainConfig, accept_code_changes: bool = False
+    ) -> None:
         self.workdir, self._lock = workdir, workdir.lock(jax.process_index())
-        self._found = result = workdir.read_manifest() if workdir.is_started else None
-        if result:
-            config = migration.keep_stored_dtypes(result["config"], config)
-            self._raise_conflict(configs.list_differences(result["config"], config))
+        self._found = stored = self._read_manifest()
+        if stored:
+            config = migration.keep_stored_dtypes(stored["config"], config)
+            self._raise_conflict(configs.list_differences(stored["config"], config))
         elif (workdir.path / "results.csv").exists():
             raise InputError(f"{workdir.path}: has a results.csv of its own; use another workdir")
-        self.plan = plan = Plan(config, result)
+        self.plan = plan = Plan(config, stored)
         plan.encodings.fitted |= workdir.load_encodings()
-        self._manifest: dict[str, Any] = (result or {}) | {
+        records = provenance.extend_records(stored or {}, plan, accept_code_changes, workdir.path)
+        self._manifest: dict[str, Any] = (stored or {}) | {
             "format_version": FORMAT_VERSION,
             "config": config,
+            "provenance": records,
             "checksums": plan.dataset.checksums,
             "runs": plan.runs,
+            "order": [trial.number for trial in plan.trials],  # The rows of results.csv.
         }
-        shape = list(plan.encodings[plan.trials[0]].example_shape)
-        self._manifest.setdefault("example_shape", shape)
-        if result:
-            require_same_data(workdir, result, plan)
-            if missing := set(range(len(plan.runs))) - {trial.number for trial in plan.trials}:
-                self._raise_conflict(
-                    [f"it has a run that this config lacks, {plan.runs[min(missing)]}"]
-                )
+        if not plan.runs_detector:
+            shape = list(plan.encodings[plan.trials[0]].example_shape)
+            self._manifest.setdefault("example_shape", shape)
+        if stored:
+            require_same_data(workdir, stored, plan)
+            if missing := set(range(len(plan.runs))) - set(self._manifest["order"]):
+                lacking = plan.runs[min(missing)]
+                self._raise_conflict([f"it has a run that this config lacks, {lacking}"])
 
     def __enter__(self) -> Self:
         return self
@@ -53,13 +59,16 @@ class WorkdirLease:
     def renew(self) -> None:
         """Called before each write: a bucket has no locks, and another job may have begun since."""
         self._lock.acquire()
-        now = self.workdir.read_manifest() if self.workdir.is_started else None
+        now = self._read_manifest()
         if now != self._manifest:
             if now != self._found:
                 self._raise_conflict(["another train.py has just written to it"])
             self.workdir.write_manifest(self._manifest)
         self._found = self._manifest
-        self.workdir.save_encodings(self.plan.encodings.fitted)
+        self.workdir.save_encodings(dict(self.plan.encodings.fitted))
+
+    def _read_manifest(self) -> dict[str, Any] | None:
+        return self.workdir.read_complete_manifest() if self.workdir.is_started else None
 
     def _raise_conflict(self, reasons: list[str]) -> None:
         if reasons:

@@ -63,7 +63,11 @@ def export_model(
     from fsjax.export import graph
 
     model.ensure_heatmap_scale()
-    method, features = model.method.replace(dtype=dtype), model.features.replace(dtype=dtype)
+    method_dtype = "float32" if model.method.EXPLAINS_BY_GRADIENT else dtype
+    method, features = (
+        model.method.configure({"dtype": method_dtype}),
+        model.features.replace(dtype=dtype),
+    )
     exported = graph.convert_model(
         dataclasses.replace(model, method=method, features=features),
         threshold,
@@ -93,7 +97,7 @@ def _measure_difference(model: Model, session: Any, x: np.ndarray, dtype: str) -
     )
     resized = modality.has_heatmaps and x.shape[1:] != modality.example_shape
     # An accelerator's "auto" rounds Python's scores too.
-    is_rounded = dtype == "float16" or (modality.has_heatmaps and backend.get_platform() != "cpu")
+    is_rounded = dtype == "float16" or backend.get_platform() != "cpu"
     if not difference <= max(
         TOLERANCE, RESIZED_TOLERANCE * resized, FLOAT16_TOLERANCE * is_rounded
     ):

@@ -11,44 +11,23 @@ IGNORED_PREFIXES = (".", "__macosx", "thumbs.db", "desktop.ini", "~$")
 
 def list_files(directory: Path) -> list[Path]:
     """Lists files at any depth, sorted. A directory is entered once, whatever links to it."""
-    result: list[Path] = []
-    entered, pending_count = set(), [directory]
-    for top in pending_count:
-        for parent, inner, names in os.walk(top, onerror=_raise_listing_error):
-            if (real := os.path.realpath(parent)) in entered or Path(
-                real
-            ) in directory.resolve().parents:
-                inner.clear()
+    paths: list[Path] = []
+    visited, roots = set(), [directory]
+    for root in roots:  # Links are appended, so that a directory is first seen under its own name.
+        for parent, subdirectories, names in os.walk(root, onerror=_raise_listing_error):
+            real_path = Path(parent).resolve()
+            if real_path in visited or real_path in directory.resolve().parents:
+                subdirectories.clear()
                 continue
-            entered.add(real)
-            inner[:] = sorted(
-                name for name in inner if not name.lower().startswith(IGNORED_PREFIXES)
-            )
-            pending_count += [path for name in inner if (path := Path(parent, name)).is_symlink()]
-            result += [
-                Path(parent, name)
-                for name in names
-                if not name.lower().startswith(IGNORED_PREFIXES)
-            ]
-    return sorted(result)
+            visited.add(real_path)
+            subdirectories[:] = sorted(filter(_is_listed, subdirectories))
+            roots += filter(Path.is_symlink, (Path(parent, name) for name in subdirectories))
+            paths += [Path(parent, name) for name in names if _is_listed(name)]
+    return sorted(paths)
 
 
-def find_mvtec_categories(directory: Path) -> list[Path]:
-    """`folder` itself if it is laid out as a category of MVTec AD, or else the categories in it."""
-    if (directory / "train" / "good").is_dir():
-        return [directory]
-    return sorted(good.parent.parent for good in directory.glob("*/train/good"))
-
-
-def select_split_directory(directory: Path, fitting: bool) -> Path:
-    """Returns an MVTec category's good training images or its tests, or else `directory`."""
-    if (categories := find_mvtec_categories(directory)) == [directory]:
-        return directory / ("train/good" if fitting else "test")
-    if categories:
-        raise InputError(
-            f"{directory}: holds several categories; give one, such as {categories[0]}"
-        )
-    return directory
+def _is_listed(name: str) -> bool:
+    return not name.lower().startswith(IGNORED_PREFIXES)
 
 
 def _raise_listing_error(error: OSError) -> None:

@@ -11,7 +11,7 @@ import pandas as pd
 from PIL import Image
 
 from fsjax.errors import InputError, report_read_errors
-from fsjax.io import arrays, decoding, directories, series, table_files
+from fsjax.io import arrays, categories, decoding, directories, series, table_files
 from fsjax.io.dialect import Hints
 from fsjax.io.images import ImageSource
 from fsjax.io.series import SeriesSource
@@ -42,9 +42,8 @@ def open_source(
         if any(isinstance(item, bytes | bytearray | Image.Image) for item in data):
             return ImageSource(data)
         if kind == "table" and all(isinstance(item, pd.DataFrame) for item in data):
-            source = TableSource(pd.concat(data), "the tables", hints)
-            source.frame_starts = np.cumsum([0, *map(len, data[:-1])]).tolist()
-            return source
+            frame_starts = np.cumsum([0, *map(len, data[:-1])]).tolist()
+            return TableSource(pd.concat(data), "the tables", hints, frame_starts=frame_starts)
         if len({np.shape(item) for item in data}) > 1:
             kind = kind or _infer_kind(np.asarray(data[0])[None])
             if kind != "table":
@@ -105,18 +104,24 @@ def _open_array(data: Any, kind: str | None, name: str) -> Source:
     )
 
 
+def _list_directory(path: Path, fitting: bool) -> tuple[Path, list[Path]]:
+    """Returns the directory that is read and its files. A category gives one side of its split."""
+    if not (category := categories.find_single_category(path)):
+        return path, directories.list_files(path)
+    if fitting:
+        return category.training_directory, category.training_images
+    return category.test_directory, [image.path for image in category.test_images]
+
+
 def _open_paths(paths: list[Path], kind: str | None, fitting: bool, hints: Hints) -> Source:
     root, name = (paths[0], str(paths[0])) if len(paths) == 1 else (None, f"{paths[0]} and others")
     if root and root.is_file() and root.suffix.lower() in ARRAY_FILES:
         return _open_array_file(root, kind, fitting)
-    searched = {
-        path: directories.select_split_directory(path, fitting) for path in paths if path.is_dir()
-    }
+    contents = {path: _list_directory(path, fitting) for path in paths if path.is_dir()}
+    searched = {path: directory for path, (directory, _) in contents.items()}
     named = [path for path in paths if path not in searched]
     listed = [
-        file
-        for path in paths
-        for file in (directories.list_files(searched[path]) if path in searched else [path])
+        file for path in paths for file in (contents[path][1] if path in contents else [path])
     ]
     pictures = [file for file in listed if file.suffix.lower() in decoding.SUFFIXES]
     tables = [file for file in listed if file.suffix.lower() in table_files.SUFFIXES]

@@ -21,6 +21,8 @@ NARROW_RANGE_RATIO = 0.26
 # A nodata pixel within this many pixels of a valid one takes its value.
 MAX_FILL_DISTANCE = 3
 RELEASE_PERIOD = 64  # Images.
+# The names of a subdirectory of normal images, in any letter case.
+NORMAL_DIRECTORIES = ("good", "ok", "normal")
 
 Levels = tuple[float, float]  # Black and white.
 
@@ -231,10 +233,10 @@ class ImageSource(Source):
         return np.array([parts[0] for parts in directories]) if all(directories) else None
 
     def get_anomaly_labels(self, column: str = "") -> Bool[np.ndarray, " n"] | None:
-        """Labels every subdirectory but `good` as anomalous, as MVTec does."""
+        """Labels every subdirectory but `NORMAL_DIRECTORIES` as anomalous."""
         if (directories := self.get_classes(column)) is None:
             return None
-        good = np.char.lower(directories) == "good"
+        good = np.isin(np.char.lower(directories), NORMAL_DIRECTORIES)
         return ~good if good.any() and not good.all() else None
 
 

@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import dataclasses
 import enum
 import io
 import itertools
@@ -72,9 +71,7 @@ def read_tables(
                 frame = pd.DataFrame(
                     kept, columns=names if expected else None, dtype="string[pyarrow]"
                 )
-                source = TableSource(frame, NAME, hints)
-                source.dialect = dataclasses.replace(source.dialect, delimiter=delimiter)
-                yield source
+                yield TableSource(frame, NAME, hints, delimiter)
     if not names:
         raise InputError(f"{NAME}: has no header with the columns {', '.join(hints.names[:20])}")
 

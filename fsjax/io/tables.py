@@ -21,11 +21,11 @@ from fsjax.io.table_files import TableFiles
 MAX_COLUMNS = 10_000
 PART_VALUES = 1 << 20
 UNNUMBERED = 0  # The `first` of a part whose rows are not consecutive.
-# Looked at to learn how a column is spelled: so many rows, and so many different cells of them.
+# The rows, and the distinct cells among them, that show how a column is spelled.
 SAMPLE_ROW_COUNT, SAMPLE_CELL_COUNT = 2000, 50
 # Cells that must show another decimal mark than the expected one, for it to be the file's.
 MIN_DECIMAL_EVIDENCE = 5
-# The share of integers from 10 to 999 at which 1.002 in the same column may be a thousand and two.
+# The fraction of integers from 10 to 999 at which 1.002 in the same column may be a thousand and two.
 MIN_UNGROUPED_SHARE = 0.002
 # Stands for the position of a column, where the times are a DataFrame's index.
 INDEX_POSITION = -2
@@ -54,19 +54,31 @@ class Part:
 
 
 class TableSource(Source):
+    """A table whose rows and dialect never change. A method that would change them returns a copy.
+
+    Args:
+        table: The rows.
+        name: What errors call the table.
+        hints: How the user and the model expect it to be spelled.
+        delimiter: The delimiter of the text that a DataFrame was split from, if there was one.
+        frame_starts: The index of the first row of each frame that a DataFrame was joined from.
+    """
+
     kind, noun, unit = "table", "a table", "Row"
     has_columns = True
-    frame_starts: Sequence[int] = (0,)
 
     def __init__(
         self,
         table: np.ndarray | pd.DataFrame | TableFiles,
         name: str = "the table",
         hints: Hints | None = None,
+        delimiter: str = "",
+        frame_starts: Sequence[int] = (0,),
     ) -> None:
         self.table, self.name, self.hints = table, name, hints or Hints()
         self.files = table if isinstance(table, TableFiles) else None
-        self.dialect = self.files.dialect if self.files else Dialect()
+        self.dialect = self.files.dialect if self.files else Dialect(delimiter=delimiter)
+        self.frame_starts = frame_starts
         rows = table.peek_first_frame() if isinstance(table, TableFiles) else table
         if rows is None or not len(rows):
             raise InputError(f"{name}: has no rows")
@@ -251,22 +263,29 @@ class TableSource(Source):
             self._day_orders[key] = day_first
         return fitted_order if (order := self._day_orders[key]) is None else order
 
-    def resolve_decimal_mark(self, positions: Iterable[int]) -> None:
-        """Decides how to read a cell like 1,234, from these columns alone and the usual dialect."""
-        if given := self.hints.given.decimal:
-            self.dialect = dataclasses.replace(self.dialect, decimal=given)
-        if self.dialect.decimal or isinstance(self.table, np.ndarray):
-            return
+    def with_decimal_mark(self, positions: Iterable[int]) -> Self:
+        """Returns the same rows with a decision on how to read a cell like 1,234.
+
+        The user's option decides, or else these columns alone and the model's usual dialect.
+        """
+        mark = self.hints.given.decimal or self.dialect.decimal
+        if not (mark or isinstance(self.table, np.ndarray)):
+            mark = self._infer_decimal_mark(positions)
+        if mark == self.dialect.decimal:
+            return self
+        resolved = copy.copy(self)
+        resolved.dialect = dataclasses.replace(self.dialect, decimal=mark)
+        return resolved
+
+    def _infer_decimal_mark(self, positions: Iterable[int]) -> str:
         usual, delimiter = self.hints.usual, self.dialect.delimiter
         expected = usual.decimal if usual.delimiter == delimiter else ""
         expected = expected or ("." if delimiter == "," else "")
         proofs = sum(map(self._count_decimal_evidence, positions), collections.Counter())
         (mark, count), *_ = proofs.most_common(1) or [("", 0)]
         if proofs[expected] or not count:
-            mark = expected
-        elif expected and count < MIN_DECIMAL_EVIDENCE:
-            mark = ""
-        self.dialect = dataclasses.replace(self.dialect, decimal=mark)
+            return expected
+        return "" if expected and count < MIN_DECIMAL_EVIDENCE else mark
 
     def parse(
         self, part: Part, position: int, unit: cells.Unit | None = None

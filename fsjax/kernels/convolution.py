@@ -1,19 +1,24 @@
 """Bias-free convolution of `(batch, *spatial, channels)`, in the fastest form for the target."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from fsjax import backend
 from fsjax.kernels import cpu_convolution, onnx_convolution, winograd
+from fsjax.kernels.bilinear import Bilinear
 from fsjax.kernels.layout import FeatureMap, to_batch_first, to_spatial_first
 
 # Maps a function of the kernel to its value, which may have been computed ahead of time.
 KernelCache = Callable[[Callable[..., FeatureMap]], FeatureMap]
 # cuDNN uses tensor cores if the input channels of a 16-bit convolution are a multiple of this.
 CHANNEL_ALIGNMENT = 4
+# The fewest input and output channels in one group of a grouped convolution.
+MIN_GROUP_CHANNELS = 32
 
 
 def convolve(
@@ -34,19 +39,45 @@ def convolve(
     return form(x, derive(jnp.asarray), stride, reflect)
 
 
-def convolve_natively(x: FeatureMap, kernel: FeatureMap, stride: int, reflect: bool) -> FeatureMap:
-    """XLA's convolution in the channels-last layout that cuDNN and TPUs use."""
+def convolve_natively(
+    x: FeatureMap, kernel: FeatureMap, stride: int, reflect: bool, group_count: int = 1
+) -> FeatureMap:
+    """Runs XLA's convolution in the channels-last layout that cuDNN and TPUs use."""
     axes = "HW"[: x.ndim - 2]
+    shape = (len(x), *(math.ceil(n / stride) for n in x.shape[1:-1]), kernel.shape[-1])
     padding = [(len(kernel) // 2,) * 2] * len(axes)
     if reflect:
         x, padding = jnp.pad(x, [(0, 0), *padding, (0, 0)], "reflect"), [(0, 0)] * len(axes)
-    if x.dtype != jnp.float32 and (missing := -x.shape[-1] % CHANNEL_ALIGNMENT):
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
-        kernel = jnp.pad(kernel, [(0, 0)] * len(axes) + [(0, missing), (0, 0)])
-    layout = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
-    return jax.lax.conv_general_dilated(
-        x, kernel, [stride] * len(axes), padding, dimension_numbers=layout
+    missing_count = -x.shape[-1] % CHANNEL_ALIGNMENT
+    if x.dtype != jnp.float32 and missing_count and group_count == 1:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing_count)])
+        kernel = jnp.pad(kernel, [(0, 0)] * len(axes) + [(0, missing_count), (0, 0)])
+    convolution = functools.partial(
+        jax.lax.conv_general_dilated,
+        window_strides=[stride] * len(axes),
+        padding=padding,
+        dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+        feature_group_count=group_count,
     )
+    return Bilinear(convolution)(x, kernel, shape)
+
+
+def convolve_copies(
+    x: Float[Array, "batch height width channels"],
+    kernels: Float[Array, "copies size size inputs outputs"],
+) -> FeatureMap:
+    """Applies each copy's kernel to that copy's own channels of `x`, at stride 1.
+
+    Tensor cores are idle on narrow groups, so several copies share a block-diagonal kernel.
+    """
+    copy_count, size, _, inputs, outputs = kernels.shape
+    divisors = [n for n in range(1, copy_count) if copy_count % n == 0]
+    wide_enough = (n for n in divisors if n * min(inputs, outputs) >= MIN_GROUP_CHANNELS)
+    block_count = next(wide_enough, copy_count)
+    blocks = kernels.reshape(-1, block_count, *kernels.shape[1:]).transpose(2, 3, 1, 4, 0, 5)
+    diagonal = jnp.eye(block_count, dtype=kernels.dtype)[None, None, :, None, None, :, None]
+    kernel = (blocks[..., None, :] * diagonal).reshape(size, size, block_count * inputs, -1)
+    return convolve_natively(x, kernel, 1, False, copy_count // block_count)
 
 
 def _convolve_on_cpu(

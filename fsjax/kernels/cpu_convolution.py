@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from fsjax.kernels.bilinear import Bilinear
 from fsjax.kernels.layout import FeatureMap
 from fsjax.kernels.products import apply_linear
 
@@ -63,9 +64,15 @@ def convolve_directly(x: FeatureMap, kernel: Kernel) -> FeatureMap:
     )
 
 
-@jax.custom_vjp
 def _convolve_same(x: FeatureMap, kernel: Kernel) -> FeatureMap:
-    return _convolve(x, kernel, len(kernel) // 2)
+    """Convolves with gradients that are plain convolutions too."""
+    before, after = len(kernel) // 2, (len(kernel) - 1) // 2
+    convolution = Bilinear(
+        functools.partial(_convolve, before=before),
+        lambda kernel, cotangent: _convolve(cotangent, kernel[::-1, ::-1].mT, after),
+        functools.partial(_compute_kernel_gradient, padding=(before, after)),
+    )
+    return convolution(x, kernel, (*x.shape[:3], kernel.shape[3]))
 
 
 def _convolve(x: FeatureMap, kernel: Kernel, before: int) -> FeatureMap:
@@ -73,7 +80,7 @@ def _convolve(x: FeatureMap, kernel: Kernel, before: int) -> FeatureMap:
     margin = before, len(kernel) - 1 - before
     if inputs < MIN_CHANNELS:
         return convolve_unfolded(jnp.pad(x, [margin, margin, (0, 0), (0, 0)]), kernel, 1)
-    # A row of the map is one axis, along which neighbouring pixels lie a batch dilation.
+    # A row of the map is one axis, along which neighbouring pixels are `batch` entries apart.
     kernel = jnp.pad(kernel, [(0, 0)] * 3 + [(0, -outputs % MIN_CHANNELS)])
     padding = margin, (margin[0] * batch, margin[1] * batch)
     y = _call_library(x.reshape(1, height, width * batch, -1), kernel, padding, batch)
@@ -93,18 +100,11 @@ def _call_library(
     return jax.custom_batching.sequential_vmap(convolve)(x, kernel)
 
 
-def _compute_gradients(
-    operands: tuple[FeatureMap, Kernel], cotangent: FeatureMap
-) -> tuple[FeatureMap, Kernel]:
-    x, kernel = operands
-    size, outputs = len(kernel), kernel.shape[-1]
-    before, after = size // 2, (size - 1) // 2
-    # The kernel's gradient is a convolution too, with examples and channels transposed.
+def _compute_kernel_gradient(
+    x: FeatureMap, cotangent: FeatureMap, padding: tuple[int, int]
+) -> Kernel:
+    """Convolves `x` with the cotangent, with the examples and the channels transposed."""
+    outputs = cotangent.shape[-1]
     padded = jnp.pad(cotangent, [(0, 0)] * 3 + [(0, -outputs % MIN_CHANNELS)])
-    taps = _call_library(x.transpose(3, 0, 1, 2), padded, ((before, after),) * 2)[..., :outputs]
-    return _convolve(cotangent, kernel[::-1, ::-1].mT, after), taps.transpose(1, 2, 0, 3)
-
-
-_convolve_same.defvjp(
-    lambda x, kernel: (_convolve_same(x, kernel), (x, kernel)), _compute_gradients
-)
+    taps = _call_library(x.transpose(3, 0, 1, 2), padded, (padding, padding))
+    return taps[..., :outputs].transpose(1, 2, 0, 3)

@@ -1,5 +1,6 @@
 """Repeated applications of a Flax module: vectorised, scanned or unrolled, to suit the target."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +31,13 @@ def apply_in_slices(module: nn.Module, stage: Stage, x: FeatureMap, size: int) -
 def map_copies(
     module: nn.Module, stage: Callable[[Any], FeatureMap], copy_count: int, x: FeatureMap
 ) -> FeatureMap:
-    """Stacks `stage(module)` over copies of the module with their own variables and input `x`."""
+    """Stacks `stage(module)` over copies of the module with their own variables and input `x`.
+
+    On an accelerator, a module of images runs its copies side by side in the channel axis, because
+    `vmap` would transpose the feature maps around every convolution. Its call takes `copy_count`.
+    """
+    if x.ndim == 4 and backend.has_accelerator_target() and not module.is_initializing():
+        return stage(functools.partial(_apply_side_by_side, module, copy_count))
     stacking: Any = {
         "variable_axes": {"params": 0, "batch_stats": 0, "prepared": 0},
         "split_rngs": {"params": True},
@@ -46,6 +53,11 @@ def map_copies(
         **stacking,
     )
     return scan(module, None, None)[1]
+
+
+def _apply_side_by_side(module: Any, copy_count: int, x: FeatureMap, *arguments: Any) -> FeatureMap:
+    y = module(jnp.tile(x, (1, 1, 1, copy_count)), *arguments, copy_count=copy_count)
+    return jnp.moveaxis(y.reshape(*y.shape[:3], copy_count, -1), 3, 0)
 
 
 def scan_blocks(

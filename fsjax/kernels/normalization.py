@@ -1,20 +1,21 @@
 """Normalisation of `(batch, *spatial, channels)`, computed in float32."""
 
-import functools
 from collections.abc import Callable
+from typing import Final
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from fsjax import backend
+from fsjax.kernels.bilinear import Bilinear
 from fsjax.kernels.layout import FeatureMap, to_batch_first, to_spatial_first
 from fsjax.kernels.products import compute_column_means
 
 Channels = Float[Array, " channels"]
 # Averages a value of each example over a training batch, without its padding.
 BatchMean = Callable[[Float[Array, "batch channels"]], Channels]
-EPSILON = 1e-5
+EPSILON: Final = 1e-5
 
 
 def standardize(x: FeatureMap, axis: int, epsilon: float) -> FeatureMap:
@@ -50,10 +51,12 @@ def normalize_batch(
         values = x.astype(jnp.float32)
 
     def broadcast(vector: Channels) -> Array:
-        if is_cpu:
-            row_count = len(values) if callable(statistics) else 1
-            return _broadcast_rows(jnp.tile(vector, batch_size), row_count)
-        return jnp.expand_dims(vector, range(x.ndim - 1))
+        if not is_cpu:
+            return jnp.expand_dims(vector, range(x.ndim - 1))
+        row = jnp.tile(vector, batch_size)
+        if not callable(statistics):
+            return row[None]
+        return _OUTER_PRODUCT(jnp.ones(len(values), row.dtype), row, values.shape)
 
     def average_positions(values: Array) -> Float[Array, "batch channels"]:
         if is_cpu:
@@ -62,7 +65,10 @@ def normalize_batch(
 
     if callable(statistics):
         mean = statistics(average_positions(values))
-        variance = statistics(average_positions((values - broadcast(mean)) ** 2))
+        if is_cpu:
+            variance = statistics(average_positions((values - broadcast(mean)) ** 2))
+        else:  # Both moments come from one pass over the activations.
+            variance = jnp.maximum(statistics(average_positions(values**2)) - mean**2, 0)
     else:
         mean, variance = statistics
     y = (values - broadcast(mean)) * broadcast(jax.lax.rsqrt(variance + EPSILON))
@@ -95,12 +101,5 @@ def _compute_inverse_norm(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch
     return jax.lax.rsqrt(jnp.maximum(jnp.sum(x**2, -1, keepdims=True), 1e-24))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _broadcast_rows(x: Float[Array, " columns"], row_count: int) -> Float[Array, "rows columns"]:
-    return jnp.broadcast_to(x, (row_count, len(x)))
-
-
-_broadcast_rows.defvjp(
-    lambda x, row_count: (_broadcast_rows(x, row_count), ()),
-    lambda row_count, _, cotangent: (row_count * compute_column_means(cotangent),),
-)
+# It broadcasts a row with a gradient that is a product, which a CPU computes faster than a sum.
+_OUTER_PRODUCT = Bilinear(lambda x, y: x[:, None] * y[None], y_gradient=jnp.matmul)

@@ -11,6 +11,8 @@ from fsjax.kernels.sizing import MAX_INTERMEDIATE_BYTES
 
 # Tensor cores need the contracted dimension to be a multiple of this.
 DIM_ALIGNMENT = 8
+# Up to this dimension, the products are fused into the minimum and no matrix of them is stored.
+MAX_FUSED_DIM = 4
 
 
 def find_min_weighted_gaps(
@@ -36,6 +38,8 @@ def find_min_weighted_gaps(
             lambda image: _search_by_block(image[0], image[1], bank, squared_norm, masked_value),
             (patches, weights),
         )
+    if patches.shape[2] <= MAX_FUSED_DIM:
+        return _search_elementwise(patches, bank, weights, squared_norm, masked_value)
     padding = -patches.shape[2] % DIM_ALIGNMENT
     queries = jnp.pad(patches, [(0, 0), (0, 0), (0, padding)]).reshape(-1, bank.shape[1] + padding)
     entries = jnp.pad(bank.astype(patches.dtype), [(0, 0), (0, padding), (0, 0)]).mT
@@ -51,6 +55,22 @@ def find_min_weighted_gaps(
         return search(entries, weights)
     # The caller cannot split a single large frame into smaller batches.
     return map_items(lambda block: search(*block), (entries, weights[0]), block_bytes).min(0)
+
+
+def _search_elementwise(
+    patches: Float[Array, "batch patches dim"],
+    bank: Float[Array, "blocks dim block"],
+    weights: Float[Array, "batch blocks block"],
+    squared_norm: Float[Array, ""] | float,
+    masked_value: float,
+) -> Float[Array, "batch patches"]:
+    queries, entries = patches.astype(jnp.float32), bank.astype(jnp.float32)
+    products = sum(
+        queries[..., index, None] * entries[:, index].reshape(1, 1, -1)
+        for index in range(patches.shape[2])
+    )
+    weights = weights.reshape(len(patches), 1, -1)
+    return jnp.where(weights > 0, weights * (squared_norm - products), masked_value).min(2)
 
 
 def _search_by_block(

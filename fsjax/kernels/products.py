@@ -1,27 +1,47 @@
 """Matrix products that accumulate in float32."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from fsjax import backend
+from fsjax.kernels.bilinear import Bilinear
+
+# A product with at most this many rows and a kernel of at least this size is bound by memory.
+MAX_THIN_ROWS, MIN_THIN_KERNEL_SIZE = 16, 1 << 20
 
 
 def matmul(
     x: Float[Array, "*stack rows inner"], y: Float[Array, "*stack inner columns"]
 ) -> Float[Array, "*stack rows columns"]:
     """Computes `x @ y` from operands of one type, and returns float32."""
-    return (_matmul if backend.has_accelerator_target() else _matmul_on_cpu)(x, y)
+    return jnp.matmul(x, y, preferred_element_type=jnp.float32)
 
 
 def apply_linear(
     x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs outputs"]
 ) -> Float[Array, "*batch outputs"]:
-    """Computes `x @ kernel` with the operands and the result in the type of `x`."""
-    kernel = kernel.astype(x.dtype)
-    if backend.has_accelerator_target():  # Tensor cores accumulate in float32 for any result type.
-        return x @ kernel
-    return matmul(x.reshape(-1, x.shape[-1]), kernel).astype(x.dtype).reshape(*x.shape[:-1], -1)
+    """Computes `x @ kernel`, with the result in the type of `x`."""
+    rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], kernel.shape[1])
+    flat_shape = len(rows), kernel.shape[1]
+    if is_thin_product(x, kernel):
+        y = _THIN_PRODUCT(rows.astype(jnp.float32), kernel, flat_shape)
+    elif backend.has_accelerator_target():  # Tensor cores accumulate in float32 for any result.
+        return x @ kernel.astype(x.dtype)
+    elif backend.get_target() == "cpu":
+        y = _CPU_PRODUCT(rows, kernel.astype(x.dtype), flat_shape, jnp.float32)
+    else:
+        y = matmul(rows, kernel.astype(x.dtype))
+    return y.astype(x.dtype).reshape(shape)
+
+
+def is_thin_product(x: Float[Array, "*batch inputs"], kernel: Array) -> bool:
+    """Returns whether a 16-bit copy of `kernel` would cost an accelerator more than it saves."""
+    return (
+        backend.has_accelerator_target()
+        and kernel.dtype == jnp.float32
+        and kernel.size >= MIN_THIN_KERNEL_SIZE
+        and x.size <= MAX_THIN_ROWS * x.shape[-1]
+    )
 
 
 def compute_column_means(x: Float[Array, "rows columns"]) -> Float[Array, " columns"]:
@@ -29,18 +49,27 @@ def compute_column_means(x: Float[Array, "rows columns"]) -> Float[Array, " colu
     return jnp.full(len(x), 1 / len(x), x.dtype) @ x
 
 
-def _matmul(x: Array, y: Array) -> Array:
-    return jnp.matmul(x, y, preferred_element_type=jnp.float32)
+def _sum_outer_products(x: Array, cotangent: Array) -> Array:
+    """Computes `x.T @ cotangent` elementwise.
+
+    XLA fuses this sum into the optimiser's update, so the kernel's gradient is never stored.
+    """
+    first, *others = (a[:, None] * b[None] for a, b in zip(x, cotangent, strict=True))
+    return sum(others, first)
 
 
-def _compute_gradients(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    # JAX's own rule yields the gradient of `y` transposed. XLA fuses that transposition into
-    # Adam's update, which then takes several times as long on a CPU.
-    (x, y), cotangent = operands, cotangent.astype(operands[0].dtype)
-    is_y_larger = y.size > x.size + cotangent.size  # A transposition is a copy.
-    x_gradient = _matmul(y, cotangent.mT).mT if is_y_larger else _matmul(cotangent, y.mT)
-    return x_gradient.astype(x.dtype), _matmul(x.mT, cotangent).astype(y.dtype)
+def _compute_input_gradient(kernel: Array, cotangent: Array) -> Array:
+    """Transposes the smaller operands, because a transposition is a copy on a CPU."""
+    cotangent = cotangent.astype(kernel.dtype)
+    is_kernel_larger = kernel.size > len(cotangent) * sum(kernel.shape)
+    gradient = matmul(kernel, cotangent.T).T if is_kernel_larger else matmul(cotangent, kernel.T)
+    return gradient.astype(kernel.dtype)
 
 
-_matmul_on_cpu = jax.custom_vjp(_matmul)
-_matmul_on_cpu.defvjp(lambda x, y: (_matmul(x, y), (x, y)), _compute_gradients)
+def _compute_kernel_gradient(x: Array, cotangent: Array) -> Array:
+    """JAX's own rule yields this gradient transposed, which slows Adam's fused update on a CPU."""
+    return matmul(x.T, cotangent.astype(x.dtype)).astype(x.dtype)
+
+
+_THIN_PRODUCT = Bilinear(matmul, y_gradient=_sum_outer_products)
+_CPU_PRODUCT = Bilinear(matmul, _compute_input_gradient, _compute_kernel_gradient)

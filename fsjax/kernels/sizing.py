@@ -10,6 +10,8 @@ CPU_TRAINING_BYTES = 16 << 20
 CPU_RESIDENT_BYTES, CPU_FEATURE_BYTES = 1 << 25, 1 << 28
 # Bytes of one intermediate array on an accelerator, above which an operation is split.
 MAX_INTERMEDIATE_BYTES = 1 << 31
+# With this many bytes of activations, a step's kernels take much longer than their launches.
+MIN_FILLING_BYTES = 1 << 28
 # One call on a CPU loops over at most this many batches, and about this many values, per device.
 CPU_BLOCK_BATCHES, CPU_BLOCK_VALUES = 32, 1 << 20
 
@@ -17,6 +19,11 @@ CPU_BLOCK_BATCHES, CPU_BLOCK_VALUES = 32, 1 << 20
 def get_training_budget() -> int:
     """Returns the bytes that the runs training together on one device may take."""
     return memory // 2 if (memory := backend.get_device_memory()) else CPU_TRAINING_BYTES
+
+
+def fills_device(activation_bytes: int) -> bool:
+    """Returns whether a training step with this many activations keeps an accelerator busy."""
+    return backend.get_platform() != "cpu" and activation_bytes >= MIN_FILLING_BYTES
 
 
 def get_resident_budget(has_features: bool, stream: str = "auto") -> int | float:
@@ -60,5 +67,5 @@ def get_max_small_batch_count() -> int:
 
 
 def get_min_examples_per_device(position_count: int) -> int:
-    """Returns the share of a training batch that repays a device's exchange of gradients."""
+    """Returns the shard of a training batch that repays a device's exchange of gradients."""
     return math.ceil((256 if backend.get_platform() == "cpu" else 16384) / position_count)

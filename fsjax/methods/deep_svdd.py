@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from fsjax.batches import Batch
 from fsjax.hyperparameters import static
 from fsjax.kernels.normalization import BatchMean
-from fsjax.methods.base import Batch, Method, Report, Variables
+from fsjax.methods.base import Method, Report, Variables
 from fsjax.networks import lenet
 from fsjax.networks.layers import Images
 
@@ -100,6 +101,3 @@ class DeepSVDD(Method):
         self, model: Variables, codes: lenet.Codes
     ) -> Float[Array, " batch"]:
         return jnp.sum((codes - model["memory"]["centre"][None]) ** 2, 1)
-
-
-METHOD = DeepSVDD

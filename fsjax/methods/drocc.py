@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from fsjax.batches import Batch
 from fsjax.hyperparameters import static, traced
 from fsjax.kernels.normalization import BatchMean
-from fsjax.methods.base import Batch, Method, Report, Variables
+from fsjax.methods.base import Method, Report, Variables
 from fsjax.networks import lenet, scaling
 from fsjax.networks.layers import Images, Linear
 
@@ -42,8 +43,8 @@ class DROCC(Method):
     size: str = static("large", choices=tuple(lenet.LENETS))
     warm_up: int = static(5)  # The first epochs, which have no adversarial points.
     ascent_steps: int = static(50)
-    radius: float = traced(0.5, least=1e-6)  # The paper's r, over the root of the dimension.
-    reach: float = traced(2.0, least=1)  # Its gamma: points lie from r to gamma r away.
+    radius: float = traced(0.5, minimum=1e-6)  # The paper's r, over the root of the dimension.
+    reach: float = traced(2.0, minimum=1)  # Its gamma: points lie from r to gamma r away.
     ascent_length: float = traced(1.0)  # Of all the steps together, over r.
     adversarial_weight: float = traced(1.0)  # Its mu.
 
@@ -103,6 +104,3 @@ class DROCC(Method):
 
     def _prepare_input(self, variables: Variables, x: Images) -> lenet.Pixels:
         return scaling.standardize(x.astype(jnp.float32), variables["memory"])
-
-
-METHOD = DROCC

@@ -1,119 +1,213 @@
-"""No objective at all: remember the normal examples, and score by the distance from them.
+"""Methods that train nothing: they store the normal examples, and score by the distance from them.
 
-On frozen features this is the strongest simple baseline, and it is what `Detector` uses.
+On frozen features this is the strongest simple baseline, and it is what `Detector` uses. Each
+method here is a preset: a layout, a scorer and a list of post-processors from `fsjax.scoring`.
 """
 
-import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, TypeGuard
 
-from fsjax.hyperparameters import static, traced
-from fsjax.methods.base import (
-    Batch,
-    Explained,
-    LeaveOutScorer,
-    Neighbors,
-    OptionalMask,
-    Variables,
-    append_references,
-)
-from fsjax.neighbors import ridge, search
-from fsjax.neighbors.isolation import compute_isolation
-from fsjax.networks import scaling
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+
+from fsjax.batches import Batch
+from fsjax.hyperparameters import static, validate_field
+from fsjax.kernels import precision
+from fsjax.methods.base import Explained, Method, Variables
+from fsjax.neighbors.references import get_reference_mask
+from fsjax.scoring import layouts
+from fsjax.scoring.base import HeldOut, PostProcessor, ScoreOutputs, Scorer
+from fsjax.scoring.frames import FrameFaults
+from fsjax.scoring.maps import FadedBorder, TopCells, UnusualColor
+from fsjax.scoring.patches import DefectScorer, PatchScorer
+from fsjax.scoring.products import ProductCalibration
+from fsjax.scoring.relations import BrokenRelations
+from fsjax.scoring.scales import ScaleScorer
+from fsjax.scoring.vectors import VectorScorer
 
 MAX_REFERENCES = 16384
-# References in a sample, for the isolation in a score and for the one that finds outlying clusters.
-ISOLATION_SAMPLE_SIZE, CLUSTER_SAMPLE_SIZE = 16, 4
-# So that isolation still counts for an example that has an equal among the references.
-MIN_SQUARED_DISTANCE = 1e-4
+# The names under which a config or a model file lists them in `model.post_processors`.
+POST_PROCESSORS: dict[str, type[PostProcessor]] = {
+    "relations": BrokenRelations,
+    "color": UnusualColor,
+    "border": FadedBorder,
+    "top_cells": TopCells,
+    "products": ProductCalibration,
+    "frame_faults": FrameFaults,
+}
 
 
-class Memory(LeaveOutScorer):
-    standardise: bool = static(False)  # Each column, or each channel of a series.
-    neighbours: int = static(ridge.NEIGHBOR_COUNT, least=1)  # With 1, the plain nearest distance.
-    isolation: float = static(0.0)  # The score is multiplied by this power of the isolation.
-    whole_weight: float = traced(1.0)  # Of the whole example's ridge distance.
-    shrinkage: float = traced(ridge.SHRINKAGE, least=1e-3)
+class Memory(Method):
+    """A scorer followed by post-processors. With these defaults, it is the method named "memory".
+
+    Masking an example's references holds it out, so calibration needs no folds.
+
+    Attributes:
+        layout: Names the parts of an encoded example.
+        scorer: Compares them with those of the normal examples.
+        post_processors: Change the scorer's outputs, in this order.
+    """
+
+    SCHEDULE: ClassVar = {"epochs": 0}
+    EXPLAINS_BY_GRADIENT: ClassVar = False
+
+    layout: layouts.Layout = layouts.Layout()
+    scorer: Scorer = VectorScorer()
+    post_processors: tuple[PostProcessor, ...] = ()
+
+    def init(self, key: PRNGKeyArray, training_set: Batch, pretrained: Variables) -> Variables:
+        return {"params": {}}
 
     def finish(self, variables: Variables, training_set: Batch) -> Variables:
         """Stores the references, in the order of the training set."""
         kept = training_set.replace(width=min(training_set.width, MAX_REFERENCES))
-        memory: Variables = {"valid": kept.mask}
-        if self.standardise:
-            memory["scaling"] = scaling.fit_scaling(kept.examples.astype(jnp.float32), kept.mask)
-        x = self._standardize(memory, kept.examples)
-        memory |= self.fit_descriptor(x, kept)
-        return {"memory": memory | {"references": self.compute_descriptor(memory, x)}}
+        features = self.layout.unpack(kept.examples)
+        state = self.scorer.build(features, kept)
+        for stage in self.post_processors:
+            state = stage.build(state, features)
+        return {"memory": state}
 
-    def fit_descriptor(self, x: Float[Array, "width *example"], training_set: Batch) -> Variables:
-        """Returns what `compute_descriptor` needs to know of the training set."""
-        return {}
+    def evaluate(self, model: Variables, x: Shaped[Array, "batch *example"]) -> ScoreOutputs:
+        """Applies the scorer and the post-processors."""
+        state, features = model["memory"] | model.get("prepared", {}), self.layout.unpack(x)
+        reference_mask = get_reference_mask(model, len(x))
+        outputs = self.scorer.score(state, features, reference_mask)
+        for stage in self.post_processors:
+            outputs = stage.apply(state, outputs, features, reference_mask)
+        return outputs
 
-    def compute_descriptor(
-        self, memory: Variables, x: Float[Array, "n *example"]
-    ) -> Float[Array, "n dim"]:
-        return x.reshape(len(x), -1)
+    def evaluate_with_neighbors(
+        self, model: Variables, x: Shaped[Array, "batch *example"]
+    ) -> ScoreOutputs:
+        outputs = self.evaluate(model, x)
+        neighbors = outputs.neighbors or self.scorer.find_neighbors(
+            model["memory"], self.layout.unpack(x), get_reference_mask(model, len(x))
+        )
+        return outputs.replace(neighbors=neighbors)
+
+    def score(self, model: Variables, x: Shaped[Array, "batch *example"]) -> Float[Array, " batch"]:
+        return self.evaluate(model, x).scores  # XLA drops the other outputs.
+
+    def explain(self, model: Variables, x: Shaped[Array, "batch *example"]) -> Explained:
+        outputs = self.evaluate(model, x)
+        return outputs.scores, outputs.attributions
+
+    def fit_post_processors(
+        self, model: Variables, x: np.ndarray, held_out: HeldOut
+    ) -> tuple[Variables, HeldOut]:
+        """Calls `fit` on the post-processors that belong before screening, or on those after it."""
+        state, is_screened = model["memory"], held_out.outlier_mask is not None
+        for stage in self.post_processors:
+            if is_screened == stage.FITS_AFTER_SCREENING:
+                state, held_out = stage.fit(state, held_out, self.layout.unpack(x))
+        return model | {"memory": state}, held_out
+
+    def add_references(self, model: Variables, x: Shaped[Array, "n *example"]) -> Variables:
+        features = self.layout.unpack(x)
+        state = self.scorer.add_references(model["memory"], features)
+        outputs = self.evaluate(model, x)  # XLA computes only those that a stage reads.
+        for stage in self.post_processors:
+            state = stage.add_references(state, features, outputs)
+        return state
+
+    def prepare(self, model: Variables, x: Shaped[Array, "batch *example"]) -> Variables:
+        return {"prepared": self.scorer.prepare(model["memory"])}
+
+    def check(self, example_shape: tuple[int, ...], count: int) -> None:
+        self.layout.check(example_shape)
+
+    def adapt(self, example_shape: tuple[int, ...], feature_size: int) -> Self:
+        return self.replace(layout=self.layout.adapt(example_shape, feature_size))
 
     def count_positions(self, example_shape: tuple[int, ...]) -> int:
-        # An example has a distance to every reference, however small it is.
-        return max(super().count_positions(example_shape), 16)
+        return self.layout.count_positions(example_shape)
 
-    def explain_with_mask(
-        self, model: Variables, x: Shaped[Array, "batch *example"], reference_mask: OptionalMask
-    ) -> Explained:
-        """Returns the scores, and each column's, channel's or pixel's share of their square."""
-        queries, similarities = self._compute_similarities(model, x, reference_mask)
-        references = model["memory"]["references"]
-        indices, valid = search.find_neighbors(queries, references, similarities, self.neighbours)
-        neighbors = references[indices]
-        shares = ridge.compute_local_ridge_attributions(queries, neighbors, valid, self.shrinkage)
-        squared = shares.sum(1)
-        if self.isolation:
-            isolation = compute_isolation(queries, similarities, ISOLATION_SAMPLE_SIZE)
-            weighted = (squared + MIN_SQUARED_DISTANCE) * isolation ** (2 * self.isolation)
-            shares, squared = shares * (weighted / jnp.maximum(squared, 1e-30))[:, None], weighted
-        return self.whole_weight * jnp.sqrt(squared), self.reduce_attributions(shares, x.shape)
+    def configure(self, values: Mapping[str, Any]) -> Self:
+        """Also selects the post-processors that `values` names."""
+        current = {type(stage): stage for stage in self.post_processors}
+        stages = []
+        for name in values.get("post_processors", self.to_mapping()["post_processors"]):
+            validate_field("post_processors", name, str, choices=tuple(POST_PROCESSORS))
+            stage = current.get(POST_PROCESSORS[name]) or POST_PROCESSORS[name]()
+            stages.append(stage.configure(values))
+        return super().configure({**values, "post_processors": tuple(stages)})
 
-    def reduce_attributions(
-        self, shares: Float[Array, "batch dim"], shape: tuple[int, ...]
-    ) -> Float[Array, "batch ..."]:
-        """Sums the descriptor's dimensions into the pixels, channels or columns of `shape`."""
-        return shares.reshape(shape).sum({4: 3, 3: 1}.get(len(shape), ()))
-
-    def explain_with_neighbors(
-        self, model: Variables, x: Shaped[Array, "batch *example"], reference_mask: OptionalMask
-    ) -> tuple[Explained, Neighbors]:
-        explained = self.explain_with_mask(model, x, reference_mask)
-        return explained, self.find_neighbors(model, x, reference_mask)
-
-    def find_neighbors(
-        self, model: Variables, x: Shaped[Array, "batch *example"], reference_mask: OptionalMask
-    ) -> Neighbors:
-        queries, similarities = self._compute_similarities(model, x, reference_mask)
-        references, k = model["memory"]["references"], max(self.neighbours, ISOLATION_SAMPLE_SIZE)
-        indices, valid = search.find_neighbors(queries, references, similarities, k)
-        distances = jnp.linalg.norm(references[indices] - queries[:, None], axis=2)
-        isolation = compute_isolation(queries, similarities, CLUSTER_SAMPLE_SIZE)
-        return Neighbors(indices, jnp.where(valid, distances, jnp.inf), isolation)
-
-    def extended(self, model: Variables, x: Shaped[Array, "n *example"]) -> Variables:
-        memory = model["memory"]
-        return append_references(
-            memory, self.compute_descriptor(memory, self._standardize(memory, x))
-        )
-
-    def _compute_similarities(
-        self, model: Variables, x: Shaped[Array, "batch *example"], reference_mask: OptionalMask
-    ) -> tuple[Float[Array, "batch dim"], Float[Array, "references batch"]]:
-        memory = model["memory"]
-        queries = self.compute_descriptor(memory, self._standardize(memory, x))
-        mask = search.mask_invalid_references(memory, reference_mask, len(x))
-        return queries, search.compute_similarities(queries, memory["references"], mask)
-
-    def _standardize(
-        self, memory: Variables, x: Shaped[Array, "n *example"]
-    ) -> Float[Array, "n *example"]:
-        x = x.astype(jnp.float32)
-        return scaling.standardize(x, memory["scaling"]) if self.standardise else x
+    def to_mapping(self) -> dict[str, Any]:
+        names = {stage: name for name, stage in POST_PROCESSORS.items()}
+        listed = tuple(names[type(stage)] for stage in self.post_processors)
+        return super().to_mapping() | {"post_processors": listed}
 
 
-METHOD = Memory
+class SeriesMemory(Memory):
+    """A fixed descriptor of each series."""
+
+    layout: layouts.Layout = layouts.SeriesLayout()
+    scorer: Scorer = VectorScorer(descriptor="series")
+
+
+class TableMemory(Memory):
+    """A row's distance, or its worst broken relation. `Detector` finds the relations."""
+
+    layout: layouts.Layout = layouts.RelationLayout()
+    post_processors: tuple[PostProcessor, ...] = (BrokenRelations(),)
+
+
+class ScaleMemory(Memory):
+    """A log at several window lengths."""
+
+    ENCODING: ClassVar = {"scales": True, "window": "auto"}
+
+    layout: layouts.Layout = layouts.WindowLayout()
+    scorer: Scorer = ScaleScorer()
+
+
+class PatchMemory(Memory):
+    """Whole images and their DINOv2 patches."""
+
+    FEATURES: ClassVar = {"name": "dinov2", "size": 224, "patches": True}
+
+    dtype: str = static("auto", choices=precision.DTYPES)
+    layout: layouts.Layout = layouts.TokenLayout()
+    scorer: Scorer = PatchScorer()
+
+
+class DefectMemory(Memory):
+    """Defects in photos, on a coarse and a fine grid of patches."""
+
+    FEATURES: ClassVar = {"name": "resnet18+dinov2", "size": 280}
+    IMAGE_SIZE: ClassVar = 448
+
+    dtype: str = static("auto", choices=precision.DTYPES)
+    layout: layouts.Layout = layouts.GridLayout()
+    scorer: Scorer = DefectScorer()
+    post_processors: tuple[PostProcessor, ...] = (TopCells(),)
+
+
+class InspectionMemory(Memory):
+    """Defects on a production line, with colour, products and faults of the whole frame.
+
+    The defaults were chosen on the eleven industrial sets, with `benchmarks/line_variation.py`.
+    """
+
+    FEATURES: ClassVar = {"name": "resnet18+dinov2+pixels", "size": 280}
+    IMAGE_SIZE: ClassVar = 448
+
+    dtype: str = static("auto", choices=precision.DTYPES)
+    layout: layouts.Layout = layouts.GridLayout(pixel_statistics=True)
+    scorer: Scorer = DefectScorer()
+    post_processors: tuple[PostProcessor, ...] = (
+        UnusualColor(),
+        FadedBorder(),
+        TopCells(top_counts=(2, 6), top_fractions=()),
+        ProductCalibration(),
+        FrameFaults(),
+    )
+
+
+def is_memory(method: Method) -> TypeGuard[Memory]:
+    return isinstance(method, Memory)
+
+
+def has_builtin_attributions(method: Method) -> bool:
+    """Returns whether `method.explain` costs about as much as `method.score`."""
+    return is_memory(method) and method.to_mapping().get("patch_weight") != 0

@@ -1,14 +1,15 @@
 """The kinds of data. Each encodes, explains and draws its own. Imports no JAX."""
 
+from typing import Any
+
 from fsjax.errors import InputError
 from fsjax.io.source import Source
 from fsjax.io.tables import TableSource
 from fsjax.modalities.base import Modality, Options
 from fsjax.modalities.image.modality import ImageModality
 from fsjax.modalities.log import row_ordering
-from fsjax.modalities.log.long_format import LongLogModality
 from fsjax.modalities.log.modality import LogModality
-from fsjax.modalities.log.ordered import OrderedModality
+from fsjax.modalities.log.sequential import OrderedModality
 from fsjax.modalities.series.modality import SeriesModality
 from fsjax.modalities.table import inference
 from fsjax.modalities.table.modality import TableModality
@@ -20,7 +21,6 @@ AnyModality = (
     | RelationalModality
     | OrderedModality
     | LogModality
-    | LongLogModality
     | SeriesModality
     | ImageModality
 )
@@ -38,14 +38,24 @@ def fit_modality(source: Source, options: Options) -> Modality:
                 f"{source.name}: is not a table, so it has no window, time, by or columns"
             )
         return BY_SOURCE[source.kind].fit(source, options)
+    source = resolve_source(source, options)
     columns = inference.infer_columns(source, options)
-    if options.window and (pivoted := LongLogModality.detect_and_fit(columns, source, options)):
-        return pivoted
-    if options.window or options.by or options.time or "counter" in options.columns.values():
+    if options.window:
+        return LogModality.from_columns(columns, source, options)
+    if options.by or options.time or "counter" in options.columns.values():
         ordering = row_ordering.infer_row_ordering(columns, source, options)
-        if options.window:
-            return LogModality.from_window(ordering, source, options)
         if ordering.is_needed:
-            return OrderedModality.from_ordering(ordering, source, options)
+            return OrderedModality.from_ordering(ordering, source)
         columns = ordering.columns
     return TableModality.from_columns(columns, source, options)
+
+
+def resolve_source(source: Any, options: Options) -> Any:
+    """Returns a table with the decimal mark that its columns show, and any other source as it is."""
+    if not isinstance(source, TableSource):
+        return source
+    roles = inference.get_user_roles(source, options)
+    positions = range(len(source.columns))
+    return source.with_decimal_mark(
+        i for i in positions if roles.get(i, "number") in ("number", "counter")
+    )

@@ -89,12 +89,12 @@ class CalibrationConfig(NamedTuple):
     # Of `screening.compute_outlier_ratios`, for scores and for isolation. Tuned on ADBench.
     outlier_exponent: float = 5.0
     isolation_exponent: float = 5.0
-    min_outlier_share: float = 0.0  # Of `screening.select_outliers`.
+    min_outlier_fraction: float = 0.0  # Of `screening.select_outliers`.
     trims_by_isolation: bool = True  # Or else an audit trims by score.
     # The method, and its settings, that screens the examples of a method that trains.
     screening_method: tuple[str, Mapping[str, Any]] = ("memory", {"neighbours": 16})
     # Whether examples near one labelled as normal pass too. Near an image, a small defect would.
-    excuses_neighbors: bool = False
+    bounds_scores_near_verified_rows: bool = False
     rounding_error: float = 0.0  # The root mean square by which two encodings of an input differ.
 
 
@@ -176,7 +176,7 @@ class Modality(Stored, tag_field="modality"):
         raise NotImplementedError
 
     def describe_diagnostics(self, diagnostics: Any, reasons: Any, flagged: Any) -> dict[str, Any]:
-        """Returns columns of text for a part, given what `Method.diagnose` found in it."""
+        """Returns columns of text for a part, given what the post-processors found in it."""
         return {}
 
     def jitter_examples(self, parts: Iterable[Examples]) -> Iterator[Examples]:

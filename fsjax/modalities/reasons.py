@@ -14,7 +14,7 @@ Ranks = Int[np.ndarray, "n shown"]
 
 
 def rank_attributions(
-    contributions: Float[np.ndarray, "n columns"], least: float = MIN_REASON_SHARE
+    contributions: Float[np.ndarray, "n columns"], minimum: float = MIN_REASON_SHARE
 ) -> tuple[Ranks, Float[np.ndarray, "n shown"], Bool[np.ndarray, "n shown"]]:
     """Returns the leading columns of each example, their shares, and which are worth naming."""
     left, rows = contributions.copy(), np.arange(len(contributions))
@@ -25,13 +25,13 @@ def rank_attributions(
     totals = np.maximum(contributions.sum(1, keepdims=True), 1e-30)
     shares = contributions[rows[:, None], order] / totals
     # Blame that is divided among many columns still names some.
-    return order, shares, shares > np.minimum(least, shares[:, :1] / 2)
+    return order, shares, shares > np.minimum(minimum, shares[:, :1] / 2)
 
 
 def get_top_attributions(
-    contributions: Float[np.ndarray, " columns"], least: float = MIN_REASON_SHARE
+    contributions: Float[np.ndarray, " columns"], minimum: float = MIN_REASON_SHARE
 ) -> list[tuple[int, float]]:
-    (order,), (shares,), (named,) = rank_attributions(contributions[None], least)
+    (order,), (shares,), (named,) = rank_attributions(contributions[None], minimum)
     return list(zip(order[named].tolist(), shares[named].tolist(), strict=True))
 
 

@@ -1,6 +1,6 @@
 """Brings columns of any offset, scale and tail to where their distances can be compared."""
 
-from typing import Any, Self
+from typing import Any, Final, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -10,20 +10,16 @@ from fsjax.serialization.schema import Stored
 
 # In a column that never varied, any change counts as at least this many standard deviations.
 MIN_CONSTANT_CHANGE = 10.0
-# Without a `limit`, the values of an unexpected empty cell, and of one that is infinite or text.
-MISSING_VALUE, INVALID_CELL_VALUE = 10.0, 30.0
-# A table's numbers end here, and those cells lie `MISSING_VALUE` beyond, where no number can be.
+# A table's standardised numbers end here, so that empty and invalid cells can lie beyond them.
 TABLE_LIMIT = 50.0
 # Keeps squares of standardised values finite.
-MAX_STANDARDIZED_VALUE = 1e6
+MAX_STANDARDIZED_VALUE: Final = 1e6
 # A value is an outlier, and sets no scale, this many widths of the middle 90% outside it.
 OUTLIER_FENCE = 3.0
 # Beyond about this many standard deviations, a table's values grow as their logarithm.
 COMPRESSION_SCALE = 3.0
 # A column is put on a log scale if each of its values is then likelier by this many nats.
 MIN_LOG_GAIN = 0.3
-# Up to this many deviations of the logarithm, a large amount is as usual as a small one.
-AMOUNT_DEVIATIONS = 3.0
 # From this many rows, it means something that a column has many values or no negative one.
 MIN_EVIDENCE_ROWS = 100
 
@@ -39,14 +35,19 @@ class Standardizer(Stored):
     logarithm: Float[np.ndarray, "3 columns"] = field(name="logarithm")
     unsigned: Bool[np.ndarray, " columns"] = field(name="unsigned")  # Negative values are changes.
     softness: float = field(name="softness")  # The scale of the compression, or 0 for none.
-    limit: float = field(name="limit", default=0.0)  # Of a number's magnitude, or 0 for none.
-    # The long-tailed columns that count linearly only past `AMOUNT_DEVIATIONS` of their logarithm.
+    limit: float = field(name="limit", default=0.0)  # The largest magnitude, or 0 for none.
+    # The long-tailed columns that count linearly only past `amount_deviations` of their logarithm.
     amounts: list[int] = field(name="amounts", default_factory=list)
+    amount_deviations: float = field(name="amount_deviations", default=3.0)
+    # An unexpected empty cell lies this far beyond `limit`.
+    missing_margin: float = field(name="missing_margin", default=10.0)
+    # Without a `limit`, the value of a cell that is infinite or text.
+    invalid_value: float = field(name="invalid_value", default=30.0)
 
     @property
     def missing_value(self) -> float:
         """The encoding of an empty cell in a column that had none."""
-        return self.limit + MISSING_VALUE
+        return self.limit + self.missing_margin
 
     @classmethod
     def fit(
@@ -117,7 +118,7 @@ class Standardizer(Stored):
             # The compressed linear values of the other columns end at about 40.
             bounded = logged.clip(-self.limit, self.limit) if self.limit else logged
             scaled = _set_columns(scaled, long, bounded)
-        invalid_value = -self.missing_value if self.limit else INVALID_CELL_VALUE
+        invalid_value = -self.missing_value if self.limit else self.invalid_value
         return xp.where(xp.isinf(values), invalid_value, scaled)
 
     def _compute_linear_starts(self, columns: Int[np.ndarray, " long"]) -> Any:
@@ -126,7 +127,7 @@ class Standardizer(Stored):
             return 1
         scale, center, deviation = self.logarithm[:, columns]
         with np.errstate(all="ignore"):
-            values = scale * np.sinh(center + AMOUNT_DEVIATIONS * deviation)
+            values = scale * np.sinh(center + self.amount_deviations * deviation)
             starts = (values - self.centre[columns]) / self.deviation[columns] / self.softness
         starts = self.softness * np.arcsinh(starts) * np.isin(columns, self.amounts)
         return np.fmax(starts, 1).astype(np.float32)

@@ -4,7 +4,7 @@ Patches have unit length. A product's operands are in the type of the query patc
 """
 
 import math
-from typing import Any
+from typing import Any, Final
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,14 @@ from fsjax.kernels.patch_search import find_min_weighted_gaps
 from fsjax.kernels.products import matmul
 
 # A bank is stored in blocks of this many patches.
-BLOCK_SIZE = 1024
+BLOCK_SIZE: Final = 1024
 # Greater than any squared distance between patches with their position encodings.
-MASKED_DISTANCE = 1e4
+MASKED_DISTANCE: Final = 1e4
 # A patch's chance of being kept grows as this power of its distance from a sample of the others.
 RARITY_EXPONENT, RARITY_SAMPLE_BLOCKS = 4, 2
-# A radius is at least this share of the mean over the blocks, which a duplicate cannot lower.
+# A radius is at least this fraction of the mean over the blocks, which a duplicate cannot lower.
 MIN_RADIUS_RATIO = 0.6
-# Position encodings are similar within about this share of the frame.
-POSITION_BANDWIDTH, POSITION_FREQUENCY_COUNT = 0.08, 15
+POSITION_FREQUENCY_COUNT: Final = 15
 
 # "patches" is (blocks, dim, block). "owners" (images), "cells" and "radii" are (blocks, block).
 Bank = dict[str, Any]
@@ -139,14 +138,16 @@ def compute_image_distances(
     return jnp.where(image_mask, distances.mean(2).T, jnp.inf)
 
 
-def compute_position_encodings(rows: int, columns: int) -> Float[np.ndarray, "cells features"]:
-    """Returns unit vectors that are similar for nearby cells, and nearly orthogonal otherwise."""
+def compute_position_encodings(
+    rows: int, columns: int, bandwidth: float
+) -> Float[np.ndarray, "cells features"]:
+    """Returns unit vectors that are similar only for cells within `bandwidth` of the frame."""
     count = POSITION_FREQUENCY_COUNT
     steps = np.arange(count) + 0.5
     # A Fermat spiral with Gaussian radii covers the frequencies evenly.
     radius, angle = np.sqrt(-2 * np.log(1 - steps / count)), steps * np.pi * (3 - 5**0.5) / 2
     cells = np.indices((rows, columns)).reshape(2, -1).T / math.sqrt(rows * columns)
-    phases = cells @ (radius * np.stack([np.cos(angle), np.sin(angle)])) / POSITION_BANDWIDTH
+    phases = cells @ (radius * np.stack([np.cos(angle), np.sin(angle)])) / bandwidth
     return (np.hstack([np.cos(phases), np.sin(phases)]) / count**0.5).astype(np.float32)
 
 

@@ -6,8 +6,6 @@ from jaxtyping import Array, Bool, Float
 
 from fsjax.kernels.linear_solve import solve_positive_definite
 
-NEIGHBOR_COUNT, SHRINKAGE = 32, 0.3
-
 
 def compute_ridge_attributions(
     queries: Float[Array, "*batch dim"],
@@ -28,7 +26,7 @@ def compute_ridge_attributions(
         shrinkage: `lambda`, in units of the mean of `|N_i|^2`.
 
     Returns:
-        Each dimension's share of the squared distance.
+        Each dimension's part of the squared distance.
     """
     center = jnp.mean(neighbors, 0, where=neighbor_mask[:, None])
     centered = jnp.where(neighbor_mask[:, None], neighbors - center[None], 0.0)

@@ -1,29 +1,11 @@
 """Euclidean nearest-neighbour search."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from fsjax.kernels.top_k import gather_columns
 from fsjax.kernels.vector_search import compute_inner_products, find_nearest_indices
-
-ReferenceMask = Bool[Array, "references batch"]
-
-
-def build_holdout_mask(
-    reference_group_ids: Int[Any, " references"], group_ids: Int[Array, " batch"], margin: Any
-) -> ReferenceMask:
-    """Returns which references are in a group more than `margin` from each query's."""
-    return jnp.abs(reference_group_ids[:, None] - group_ids[None]) > margin
-
-
-def mask_invalid_references(
-    memory: dict[str, Any], reference_mask: ReferenceMask | None, batch_size: int
-) -> ReferenceMask:
-    """Also excludes the memory's padding. With None, a query may use any other reference."""
-    valid = jnp.broadcast_to(memory["valid"][:, None], (len(memory["valid"]), batch_size))
-    return valid if reference_mask is None else valid & reference_mask
+from fsjax.neighbors.references import ReferenceMask
 
 
 def compute_similarities(
@@ -55,3 +37,29 @@ def find_neighbors(
     """
     indices = find_nearest_indices(queries, references, similarities, min(k, len(references)))
     return indices, -jnp.inf < gather_columns(similarities, indices)
+
+
+def compute_isolation(
+    queries: Float[Array, "batch dim"],
+    similarities: Float[Array, "references batch"],
+    sample_size: int,
+    max_sample_count: int,
+) -> Float[Array, " batch"]:
+    """Computes the mean over the samples of the distance to the nearest reference in each.
+
+    A cluster of anomalies among the references seldom has a member in a small sample. The
+    references are in random order, so consecutive slices of them are random samples.
+
+    Args:
+        queries: The vectors to score.
+        similarities: The result of `compute_similarities`.
+        sample_size: The references in one sample.
+        max_sample_count: The most samples.
+    """
+    sample_count = min(max(len(similarities) // sample_size, 1), max_sample_count)
+    sampled = similarities[: sample_count * sample_size]
+    best = sampled.reshape(sample_count, -1, len(queries)).max(1)
+    is_found = best > -jnp.inf
+    distances = jnp.sqrt(jnp.maximum(jnp.sum(queries**2, 1)[None] - best, 0))
+    found_count = is_found.sum(0, dtype=distances.dtype)
+    return jnp.sum(distances, 0, where=is_found) / jnp.maximum(found_count, 1)

@@ -1,6 +1,6 @@
 """Frozen networks that turn raw examples into features."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Final
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,8 @@ from fsjax.networks.layers import Images
 from fsjax.networks.tiling import apply_tiled
 
 # Late enough to know parts, and early enough to keep the texture that the last blocks give up.
-PATCH_BLOCKS = (7, 9)
-COARSE_BLOCKS = (5, 7)  # Beside a convolutional network, two blocks fewer do as well.
+PATCH_BLOCKS: Final = (7, 9)
+COARSE_BLOCKS: Final = (5, 7)  # Beside a convolutional network, two blocks fewer do as well.
 
 
 class ImageExtractor(nn.Module):

@@ -1,11 +1,14 @@
 """The sizes of the backbones' grids, which a recipe needs before any network does."""
 
 import math
+from typing import Final
 
-PATCH, WIDTH = 14, 384  # Of DINOv2-S.
-STRIDE = 16  # Of ResNet-18's third stage.
-# Of the pixels in a cell: the mean red, green and blue, and the root-mean-square Laplacian.
-STATISTIC_COUNT = 4
+# The patch size and the width of DINOv2-S.
+PATCH: Final = 14
+WIDTH: Final = 384
+STRIDE: Final = 16  # The stride of the third stage of ResNet-18.
+# The statistics of a cell: the mean red, green and blue, and the root-mean-square Laplacian.
+STATISTIC_COUNT: Final = 4
 
 
 def compute_grid_shape(height: int, width: int, side: int, cell: int) -> tuple[int, int]:

@@ -1,19 +1,22 @@
 """Layers that several networks share. Feature maps are `(batch, *spatial, channels)`."""
 
 from collections.abc import Callable
+from typing import Final
 
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, Float, Real
 
-from fsjax.kernels.convolution import convolve
+from fsjax.errors import InputError
+from fsjax.kernels.convolution import convolve, convolve_copies
 from fsjax.kernels.layout import FeatureMap
 from fsjax.kernels.normalization import BatchMean, normalize_batch
 from fsjax.kernels.preparation import derive_once
-from fsjax.kernels.products import apply_linear
+from fsjax.kernels.products import apply_linear, is_thin_product
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN: Final = (0.485, 0.456, 0.406)
+IMAGENET_STD: Final = (0.229, 0.224, 0.225)
 
 # PyTorch's default, uniform in +-1/sqrt(fan-in).
 uniform_init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
@@ -38,24 +41,34 @@ class Linear(nn.Module):
         kernel = self.param("kernel", uniform_init, (x.shape[-1], self.features))
         if next_kernel is not None:
             kernel = derive_once(self, "folded", lambda: (kernel @ next_kernel).astype(x.dtype))
-        elif kernel.dtype != x.dtype:
+        elif kernel.dtype != x.dtype and not is_thin_product(x, kernel):
             kernel = derive_once(self, "cast", lambda: kernel.astype(x.dtype))
         return apply_linear(x, kernel)
 
 
 class Conv(nn.Module):
-    """A bias-free convolution in the type of its input. Stride 1 preserves the lengths."""
+    """A bias-free convolution in the type of its input. Stride 1 preserves the lengths.
+
+    With a `copy_count`, that many copies of the layer, with stacked kernels, each take their own
+    consecutive channels of an image.
+    """
 
     features: int
     size: int = 3
     stride: int = 1
     reflect: bool = False
     kernel_init: nn.initializers.Initializer = uniform_init
+    copy_count: int = 0
 
     @nn.compact
     def __call__(self, x: FeatureMap, scale: Float[Array, " features"] | None = None) -> FeatureMap:
         """`scale` multiplies each output channel, and is folded into the kernel."""
-        shape = (*[self.size] * (x.ndim - 2), x.shape[-1], self.features)
+        window = [self.size] * (x.ndim - 2)
+        if self.copy_count:
+            stacked = (self.copy_count, *window, x.shape[-1] // self.copy_count, self.features)
+            kernels = self.param("kernel", self.kernel_init, stacked)
+            return convolve_copies(x, kernels.astype(x.dtype))
+        shape = (*window, x.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape)
 
         def scale_kernel() -> Array:
@@ -78,11 +91,15 @@ class BatchNorm(nn.Module):
         """Uses the running statistics if `batch_mean` is None, and updates them otherwise."""
         mean = self.variable("batch_stats", "mean", jnp.zeros, x.shape[-1], "float32")
         variance = self.variable("batch_stats", "var", jnp.ones, x.shape[-1], "float32")
-        y, statistics = normalize_batch(x, batch_mean or (mean.value, variance.value))
+        # Copies that lie side by side in the channels have stacked statistics.
+        y, statistics = normalize_batch(
+            x, batch_mean or (mean.value.ravel(), variance.value.ravel())
+        )
         if batch_mean:
             for running, value in zip((mean, variance), statistics, strict=True):
                 momentum = BATCH_NORM_MOMENTUM
-                running.value = momentum * running.value + (1 - momentum) * value
+                update = value.reshape(running.value.shape)
+                running.value = momentum * running.value + (1 - momentum) * update
         return y
 
 
@@ -105,5 +122,7 @@ def normalize_pixels(
     images: Images, mean: tuple[float, ...] = IMAGENET_MEAN, std: tuple[float, ...] = IMAGENET_STD
 ) -> Float[Array, "batch height width 3"]:
     """Standardises greyscale or RGB pixels between 0 and 255."""
+    if images.shape[3] not in (1, 3):
+        raise InputError(f"the backbone needs images with 1 or 3 channels, not {images.shape[3]}")
     offsets, scales = np.array([mean, std], np.float32).reshape(2, 1, 1, 1, 3)
     return (images.astype(jnp.float32) / 255 - offsets) / scales

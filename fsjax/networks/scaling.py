@@ -1,5 +1,7 @@
 """Standardisation by the statistics of a run's own training set."""
 
+from typing import Final
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -9,7 +11,7 @@ Scaling = dict[str, Float[Array, " columns"]]
 # In a column that never varied, any change counts as at least this many standard deviations.
 MIN_CONSTANT_CHANGE = 10.0
 # Keeps squares of standardised values finite.
-MAX_STANDARDIZED_VALUE = 1e6
+MAX_STANDARDIZED_VALUE: Final = 1e6
 
 
 def fit_scaling(x: Float[Array, "n *positions columns"], valid: Bool[Array, " n"]) -> Scaling:

@@ -1,16 +1,19 @@
 """A fixed description of each channel of a standardised series."""
 
 from collections.abc import Callable
+from typing import Final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-SEGMENTS, QUANTILES = 8, 9
-ROUGHNESS_LAGS, CORRELATION_LAGS = (1, 2, 4, 8, 16), (0, 1, 2, 4)
+SEGMENTS: Final = 8
+QUANTILES: Final = 9
+ROUGHNESS_LAGS: Final = (1, 2, 4, 8, 16)
+CORRELATION_LAGS: Final = (0, 1, 2, 4)
 # Correlations between channels grow as their square, so past this each has only its own.
-MAX_CROSSED_CHANNELS = 32
+MAX_CROSSED_CHANNELS: Final = 32
 
 
 def describe_series(

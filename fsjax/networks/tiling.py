@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Int
 from fsjax.networks.layers import Images
 
 # In cells of the network's grid: the longest side of a tile, and what is dropped at an inner edge.
-TILE, MARGIN = 56, 3
+TILE: Final = 56
+MARGIN: Final = 3
 
 
 def apply_tiled(

@@ -2,15 +2,18 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Float, Shaped
 
-from fsjax.calibration import conformal, fingerprints, heatmaps, reranking
+from fsjax.calibration import conformal, fingerprints, heatmaps, labelled_rows, reranking
+from fsjax.methods.attribution import compute_integrated_gradients
 from fsjax.methods.base import Method, Variables
-from fsjax.neighbors import search
-from fsjax.pipeline.features import Features
+from fsjax.methods.memory import is_memory
+from fsjax.neighbors.references import hold_out_groups
+from fsjax.pipeline.extractor import Extractor
+from fsjax.scoring.base import ScoreOutputs
 from fsjax.trees import Tree
 
 Examples = Shaped[Array, "batch *example"]
@@ -21,7 +24,7 @@ class Params(Tree):
 
     method: Method | None  # None to compute the features alone.
     variables: Variables = dataclasses.field(default_factory=dict)
-    features: Features = dataclasses.field(default_factory=Features)
+    features: Extractor = dataclasses.field(default_factory=Extractor)
     backbones: Variables = dataclasses.field(default_factory=dict)
     curve: conformal.Curve | None = None
     heatmap_scale: Float[Array, " 2"] | None = None
@@ -47,7 +50,7 @@ class Outputs(NamedTuple):
 
 
 class Inspection(NamedTuple):
-    """`Outputs`, and the result of `Method.diagnose`."""
+    """`Outputs`, and `ScoreOutputs.diagnostics`."""
 
     score: Float[Array, " batch"]
     p_value: Float[Array, " batch"] | None
@@ -81,31 +84,28 @@ def apply_method(
     params: Params, batch: Examples, features: Examples | None = None, explain: bool = True
 ) -> Outputs:
     """The part of `apply` after the frozen features, which default to the examples themselves."""
-    assert params.method is not None
-    x, variables = batch if features is None else features, params.variables | params.prepared
-    match, reference_mask = _match_training_examples(params, batch)
-    if explain:
-        scores, explanation = params.method.explain_with_mask(variables, x, reference_mask)
-        if params.heatmap_scale is not None:
-            explanation = heatmaps.normalize_heatmaps(explanation, params.heatmap_scale)
-    else:
-        scores, explanation = params.method.score_with_mask(variables, x, reference_mask), None
-    scores = reranking.rerank_scores(variables, x, scores)
-    if match:
-        scores = jnp.where(jnp.isnan(match.held_out_scores), scores, match.held_out_scores)
-    if not (curve := params.curve):
-        return Outputs(scores, None, explanation)
-    if match:
-        scores = jnp.minimum(scores, _bound_scores(curve, match.is_verified_normal, variables, x))
-    return Outputs(scores, conformal.compute_p_values(scores, curve), explanation)
+    return Outputs(*apply_with_diagnostics(params, batch, features, explain)[:3])
 
 
 def apply_with_diagnostics(
-    params: Params, batch: Examples, features: Examples | None = None
+    params: Params, batch: Examples, features: Examples | None = None, explain: bool = True
 ) -> Inspection:
     assert params.method is not None
-    diagnostics = params.method.diagnose(params.variables, batch if features is None else features)
-    return Inspection(*apply_method(params, batch, features), diagnostics)
+    x = batch if features is None else features
+    model, match = _hold_out_training_examples(params, batch)
+    outputs = _evaluate(params.method, model, x, explain)
+    explanation = outputs.attributions if explain else None
+    if explain and params.heatmap_scale is not None:
+        explanation = heatmaps.normalize_heatmaps(outputs.attributions, params.heatmap_scale)
+    scores = reranking.rerank_scores(model, x, outputs.scores)
+    if match:
+        scores = jnp.where(jnp.isnan(match.held_out_scores), scores, match.held_out_scores)
+    if match and params.curve:
+        scores = labelled_rows.bound_scores(
+            model, x, scores, params.curve, match.is_verified_normal
+        )
+    p_values = conformal.compute_p_values(scores, params.curve) if params.curve else None
+    return Inspection(scores, p_values, explanation, outputs.diagnostics)
 
 
 def apply_unexplained(params: Params, batch: Examples, features: Examples | None = None) -> Outputs:
@@ -115,41 +115,27 @@ def apply_unexplained(params: Params, batch: Examples, features: Examples | None
 def explain_with_one_gradient(
     params: Params, batch: Examples, features: Examples | None = None
 ) -> Float[Array, "batch ..."]:
-    """One gradient instead of a path of them, which is enough to name the top columns."""
+    """Takes one gradient instead of a path of them, which is enough to name the top columns."""
     assert params.method is not None
-    return params.method.compute_integrated_gradients(
-        params.variables | params.prepared,
-        batch if features is None else features,
-        1,
-        _match_training_examples(params, batch)[1],
-    )
+    model, _ = _hold_out_training_examples(params, batch)
+    x = batch if features is None else features
+    return compute_integrated_gradients(params.method.score, model, x, step_count=1)
 
 
-def _match_training_examples(
+def _evaluate(method: Method, model: Variables, x: Examples, explain: bool) -> ScoreOutputs:
+    if is_memory(method):
+        return method.evaluate(model, x)
+    if explain:
+        return ScoreOutputs(*method.explain(model, x))
+    return ScoreOutputs(method.score(model, x), None)
+
+
+def _hold_out_training_examples(
     params: Params, batch: Examples
-) -> tuple[fingerprints.Match | None, Any]:
-    """Also returns the mask of the references that are independent of each example."""
-    if not (index := params.fingerprint_index):
-        return None, None
+) -> tuple[Variables, fingerprints.Match | None]:
+    """Returns the variables in which no example uses its own references, and the match."""
+    model, index = params.variables | params.prepared, params.fingerprint_index
+    if not index:
+        return model, None
     match = fingerprints.match_fingerprints(index, batch)
-    return match, search.build_holdout_mask(
-        index.reference_group_ids, match.group_ids, index.margin
-    )
-
-
-def _bound_scores(
-    curve: conformal.Curve, is_verified: Bool[Array, " batch"], variables: Variables, x: Examples
-) -> Float[Array, " batch"]:
-    """Returns the upper bound on each score that follows from the examples labelled as normal.
-
-    It is the median calibration score at such an example, and rises to the 90th percentile at the
-    edge of a ball around a labelled row. Everywhere else it is infinite.
-    """
-    median, q90 = (curve.scores[int(share * (len(curve.scores) - 1))] for share in (0.5, 0.9))
-    bounds = jnp.where(is_verified, median, jnp.inf)
-    if not (balls := variables.get("vouched")):
-        return bounds
-    similarities = search.compute_similarities(x, jnp.asarray(balls["rows"]), jnp.bool(True))
-    distances = jnp.sqrt(jnp.maximum(jnp.sum(x**2, 1)[None] - similarities, 0))
-    relative = (distances / balls["radii"][:, None]).min(0)
-    return jnp.minimum(bounds, jnp.where(relative < 1, median + (q90 - median) * relative, jnp.inf))
+    return hold_out_groups(model, index.reference_group_ids, match.group_ids, index.margin), match

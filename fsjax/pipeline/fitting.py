@@ -1,12 +1,13 @@
-"""The one fit path: the estimators, the command line and `train.py` all call `fit_models`."""
+"""Fits a calibrated model, for the estimators and the command line."""
 
 import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -14,18 +15,19 @@ from fsjax.calibration import fingerprints, heatmaps, reranking
 from fsjax.calibration.constants import HEATMAP_SAMPLE_SIZE
 from fsjax.calibration.folds import Rows
 from fsjax.calibration.screening import winsorize_scores
-from fsjax.engine.population import Checkpointer, TrainedRun
+from fsjax.engine.chunks import TrainedRun
 from fsjax.errors import InputError
-from fsjax.kernels import sizing
-from fsjax.methods.base import Variables, count_references
+from fsjax.methods.base import Variables
 from fsjax.modalities.base import TrainingSet
+from fsjax.neighbors.references import count_references
 from fsjax.pipeline.apply import Params
 from fsjax.pipeline.holdout import Screening
 from fsjax.pipeline.model import Model, build_explainer, build_scorer, extend_references
 from fsjax.pipeline.planning import RunPlan, RunSpec, plan_run
 from fsjax.pipeline.pool import Pool, build_population
+from fsjax.pipeline.recipe import get_frozen_features
 
-# Normal examples kept as baselines for integrated gradients: so many, with so many values in all.
+# Limits on the baselines kept for integrated gradients: their number, and their values in all.
 MAX_EXEMPLARS, MAX_EXEMPLAR_VALUES = 1024, 1 << 21
 
 
@@ -34,48 +36,17 @@ class KeptRun(NamedTuple):
     losses: Float[np.ndarray, " epochs"]
     reference_rows: Rows
     held_out_scores: Float[np.ndarray, " examples"]  # NaN for one that was never held out.
-    heatmaps: list[heatmaps.RawMaps]  # Of some held-out images.
+    heatmaps: list[heatmaps.RawMaps]  # The maps of some held-out images.
 
 
-def fit_models(
-    runs: Sequence[RunSpec], checkpointer: Checkpointer | None = None
-) -> Iterator[Model]:
-    """Trains all the runs and their calibration folds as one population.
-
-    Args:
-        runs: Their recipes may differ in traced fields and seeds. Runs that share a training set
-            share its features.
-        checkpointer: Resumes and saves the population. It needs every run to have `rows`.
-
-    Yields:
-        A model for each run that the checkpointer has not finished already, in order.
-    """
-    pools: dict[int, Pool] = {}
-    # Calibration and a memory both need all the examples at once.
-    may_stream = all(
-        run.rows is not None
-        and run.training_set is runs[0].training_set
-        and not run.recipe.method.SUPPORTS_LEAVE_OUT
-        for run in runs
-    )
-    stream = checkpointer.stream if checkpointer and may_stream else "never"
-    for run in runs:
-        if id(run.training_set) not in pools:
-            pools[id(run.training_set)] = _build_pool(run, stream)
-    plans = [plan_run(run, pools[id(run.training_set)]) for run in runs]
-    trained = _train([member for plan in plans for member in plan.list_members()], checkpointer)
-    for index in (checkpointer or Checkpointer()).select_pending(len(runs)):
-        plan = plans[index]
-        fold_runs = itertools.islice(trained, len(plan.folds))
-        if runs[index].rows is None:
-            yield _build_calibrated_model(plan, fold_runs, runs[index].anomalies)
-        else:
-            (result,), rows = fold_runs, plan.folds[0].training_rows
-            yield _build_model(plan, KeptRun(result.model, result.losses, rows, np.zeros(0), []))
+def fit_model(run: RunSpec) -> Model:
+    """Screens the examples, trains the model and its folds as one population, and calibrates it."""
+    plan = plan_run(run, _build_pool(run))
+    return _build_calibrated_model(plan, _train(plan.list_members()), run.anomalies)
 
 
 def calibrate_model(run: RunSpec, trained: TrainedRun) -> Model:
-    """Calibrates a run that has been trained already, as `fit_models` would have.
+    """Calibrates a run that has been trained already, as `fit_model` would have.
 
     Args:
         run: Its training set holds the examples that it was trained on.
@@ -93,15 +64,13 @@ def calibrate_model(run: RunSpec, trained: TrainedRun) -> Model:
     )
 
 
-def _build_pool(run: RunSpec, stream: str = "never") -> Pool:
-    budget = sizing.get_resident_budget(run.recipe.features.name != "none", stream)
-    return Pool(run.training_set, run.recipe.features, None, run.is_screened, budget)
+def _build_pool(run: RunSpec) -> Pool:
+    return Pool(run.training_set, run.recipe.features, with_fingerprints=run.is_screened)
 
 
-def _train(members: list, checkpointer: Checkpointer | None = None) -> Iterator[TrainedRun]:
+def _train(members: list) -> Iterator[TrainedRun]:
     if members:
-        checkpointer = checkpointer or Checkpointer()
-        yield from build_population(members, memory=checkpointer.memory).train(checkpointer)
+        yield from build_population(members).train()
 
 
 def _build_model(plan: RunPlan, kept: KeptRun) -> Model:
@@ -127,7 +96,7 @@ def _build_calibrated_model(
     plan: RunPlan, trained: Iterable[TrainedRun], anomalies: TrainingSet | None = None
 ) -> Model:
     recipe, screening = plan.recipe, plan.screening
-    if plan.folds and recipe.method.get_frozen_features() and not recipe.features.size:
+    if plan.folds and get_frozen_features(recipe.method) and not recipe.features.size:
         plan, trained = _merge_frozen_layers(plan, trained)
     kept = _score_folds(plan, trained) if plan.folds else _keep_screened_memory(plan)
     if anomalies:
@@ -143,9 +112,11 @@ def _build_calibrated_model(
         model.calibration_scores = winsorize_scores(ranked, outlier_mask)
         model.outlier_indices = plan.pool.training_set.origins[outlier_mask]
         model.fingerprint_index = _build_fingerprint_index(plan, screening, kept)
-        if (share := screening.retained_outlier_count / len(plan.pool)) >= recipe.false_alarm_rate:
+        if (
+            fraction := screening.retained_outlier_count / len(plan.pool)
+        ) >= recipe.false_alarm_rate:
             model.description += (
-                f"; {share:.0%} of the examples differ strongly from the others and count as "
+                f"; {fraction:.0%} of the examples differ strongly from the others and count as "
                 "normal: if they are not, find them with audit"
             )
     if kept.heatmaps:
@@ -182,12 +153,12 @@ def _learn_from_anomalies(plan: RunPlan, kept: KeptRun, anomalies: TrainingSet) 
 def _keep_screened_memory(plan: RunPlan) -> KeptRun:
     assert plan.screening is not None
     evaluator, inliers = plan.screening.evaluator, plan.screening.inlier_indices
-    scores, maps, _ = plan.screening.holdout
+    scores, maps = plan.screening.holdout.scores, plan.screening.holdout.attributions
     rows, sampled_maps = inliers[np.isfinite(scores[inliers])][:HEATMAP_SAMPLE_SIZE], []
     if plan.pool.config.has_heatmaps and len(rows):
         groups = plan.screening.groups
         sampled_maps = [
-            evaluator.score(groups, rows, True).heatmaps if maps is None else maps[rows]
+            evaluator.score(groups, rows, True).attributions if maps is None else maps[rows]
         ]
     reference_rows = inliers[: len(np.unique(evaluator.reference_rows))]
     return KeptRun(
@@ -222,14 +193,16 @@ def _merge_frozen_layers(
     plan: RunPlan, trained: Iterable[TrainedRun]
 ) -> tuple[RunPlan, Iterable[TrainedRun]]:
     """With its frozen layers back, a model explains by pixels instead of by feature-map cells."""
-    method, features = plan.recipe.method, plan.recipe.features.replace(name="none", layers=0)
+    method: Any = plan.recipe.method
+    features = plan.recipe.features.replace(name="none", layers=0)
     recipe = dataclasses.replace(
-        plan.recipe, method=method.replace(frozen_layers=0), features=features
+        plan.recipe, method=method.configure({"frozen_layers": 0}), features=features
     )
     pool = Pool(plan.pool.training_set, features)
     pool.keys, pool.sketches = plan.pool.keys, plan.pool.sketches
     merged = (
-        dataclasses.replace(run, model=method.merge_frozen_layers(run.model)) for run in trained
+        dataclasses.replace(run, model=jax.device_get(method.merge_frozen_layers(run.model)))
+        for run in trained
     )
     return plan._replace(recipe=recipe, pool=pool), merged
 

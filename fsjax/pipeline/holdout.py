@@ -1,7 +1,7 @@
 """Scores each normal example against the others, and screens out those that do not belong."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,12 @@ from fsjax.calibration.fingerprints import NO_GROUP_ID
 from fsjax.calibration.folds import Rows
 from fsjax.calibration.groups import GroupAssignment, assign_groups, find_near_duplicates
 from fsjax.engine.streaming import Stream, StreamStage
-from fsjax.methods.base import LeaveOutScorer, Variables
-from fsjax.neighbors.search import build_holdout_mask
+from fsjax.methods.base import Variables
+from fsjax.methods.memory import Memory, has_builtin_attributions
+from fsjax.neighbors.references import hold_out_groups
 from fsjax.pipeline.pool import Pool, build_population
 from fsjax.pipeline.recipe import Recipe
+from fsjax.scoring.base import HeldOut, ScoreOutputs
 from fsjax.trees import Tree
 
 # Held-out examples that are enough to fit a method's score scale.
@@ -27,7 +29,7 @@ SCALE_SAMPLE_SIZE = 512
 class HoldoutParams(Tree):
     """A memory, and the examples to score against it, which a batch names by index."""
 
-    method: LeaveOutScorer
+    method: Memory
     variables: Variables
     examples: Any
     group_ids: Int[Any, " examples"]
@@ -42,22 +44,16 @@ class HoldoutParams(Tree):
         return ()
 
 
-class HoldoutResult(NamedTuple):
-    scores: Any  # NaN if no reference is independent of the example.
-    heatmaps: Any
-    neighbors: Any
-
-
 @dataclasses.dataclass
 class HoldoutEvaluator:
     """Scores the examples of a pool, each without the references of its own group."""
 
-    method: LeaveOutScorer
+    method: Memory
     variables: Variables
     reference_rows: Int[np.ndarray, " references"]  # In the pool, or -1 for any other reference.
     pool: Pool
 
-    def score(self, groups: GroupAssignment, rows: Rows, explain: bool = False) -> HoldoutResult:
+    def score(self, groups: GroupAssignment, rows: Rows, explain: bool = False) -> ScoreOutputs:
         """Scores these examples in one program, whatever the number of groups."""
         pool, group_ids = self.pool, groups.group_ids.astype(np.int32)
         is_own = self.reference_rows >= 0
@@ -69,13 +65,13 @@ class HoldoutEvaluator:
             np.where(is_own, group_ids[self.reference_rows], -NO_GROUP_ID).astype(np.int32),
             np.int32(groups.margin),
         )
-        explain |= pool.config.has_heatmaps and self.method.has_builtin_attributions()
+        explain |= pool.config.has_heatmaps and has_builtin_attributions(self.method)
         stage = StreamStage(_explain_held_out if explain else _score_held_out, params)
         return Stream(stage)(rows.astype(np.int32))
 
     def score_and_regroup(
         self, groups: GroupAssignment, rows: Rows
-    ) -> tuple[HoldoutResult, GroupAssignment]:
+    ) -> tuple[ScoreOutputs, GroupAssignment]:
         """As `score`, after merging the groups of the near-duplicates that it reveals."""
         result = self.score(groups, rows)
         dimension = self.variables["memory"]["references"].shape[1]
@@ -93,12 +89,21 @@ class HoldoutEvaluator:
 
         return jax.tree.map(update_rows, result, self.score(groups, rows[is_changed])), groups
 
-    def calibrate(self, holdout: HoldoutResult) -> HoldoutResult:
-        """Applies `calibrate_scores` to the variables, and to the result for the whole pool."""
-        self.variables, scores = self.method.calibrate_scores(
-            self.variables, self.pool.examples, holdout.scores
+    def fit_post_processors(
+        self, outputs: ScoreOutputs, outlier_mask: Bool[np.ndarray, " n"] | None = None
+    ) -> ScoreOutputs:
+        """Fits the post-processors, and returns the pool's held-out outputs as they change them.
+
+        Args:
+            outputs: The held-out outputs of the whole pool.
+            outlier_mask: The outliers, once they are known. It selects the post-processors that
+                are fitted after screening.
+        """
+        held_out = HeldOut(outputs, self.pool.products, outlier_mask)
+        self.variables, held_out = self.method.fit_post_processors(
+            self.variables, self.pool.examples, held_out
         )
-        return holdout._replace(scores=scores)
+        return held_out.outputs
 
     def _sort_neighbors(self, neighbors: Any) -> tuple[Int[np.ndarray, "n k"], np.ndarray]:
         """Returns examples and distances, nearest first, with only the nearest view of each."""
@@ -115,7 +120,7 @@ class Screening:
     evaluator: HoldoutEvaluator  # With the memory of the inliers.
     groups: GroupAssignment
     is_recurring: Bool[np.ndarray, " n"]  # A new example may equal these by chance.
-    holdout: HoldoutResult
+    holdout: ScoreOutputs
     outlier_mask: Bool[np.ndarray, " n"]
     retained_outlier_count: int  # Beyond what the false-alarm rate has room for.
     inlier_indices: Rows  # In random order.
@@ -125,7 +130,7 @@ def screen_outliers(recipe: Recipe, pool: Pool, keys: np.ndarray) -> Screening:
     """Groups dependent examples, scores each held out, and rebuilds the memory without outliers.
 
     Args:
-        recipe: Its method must be a `LeaveOutScorer`.
+        recipe: Its method must be a `Memory`.
         pool: The examples.
         keys: Equal for equal examples.
     """
@@ -136,17 +141,16 @@ def screen_outliers(recipe: Recipe, pool: Pool, keys: np.ndarray) -> Screening:
     if recipe.trim_fraction and is_recurring.any():
         groups, is_recurring = _group_repeated_outliers(evaluator, groups, keys, is_recurring)
     holdout, groups = evaluator.score_and_regroup(groups, rows)
-    holdout = evaluator.calibrate(holdout)
+    holdout = evaluator.fit_post_processors(holdout)
     isolation, ratios = holdout.neighbors.isolation, np.zeros(len(pool))
-    products = 0 * rows if pool.training_set.products is None else pool.training_set.products
-    for mask in products == np.unique(products)[:, None]:
+    for mask in pool.products == np.unique(pool.products)[:, None]:
         ratios[mask] = (recipe.folds >= 2) * np.maximum(
             screening.compute_outlier_ratios(holdout.scores[mask], config.outlier_exponent),
             screening.compute_outlier_ratios(isolation[mask], config.isolation_exponent),
         )
-    min_share = 1.0 if recipe.trim_fraction else config.min_outlier_share
+    min_fraction = 1.0 if recipe.trim_fraction else config.min_outlier_fraction
     excluded_mask = outlier_mask = screening.select_outliers(
-        ratios, recipe.false_alarm_rate, min_share
+        ratios, recipe.false_alarm_rate, min_fraction
     )
     if recipe.trim_fraction and len(pool) >= MIN_SCORE_COUNT:
         by_isolation = config.trims_by_isolation and not np.isnan(isolation).all()
@@ -155,15 +159,9 @@ def screen_outliers(recipe: Recipe, pool: Pool, keys: np.ndarray) -> Screening:
         excluded_mask = outlier_mask | (ranked > cutoff)
     if excluded_mask.any():
         evaluator = _build_evaluator(recipe, pool, order := order[~excluded_mask[order]], groups)
-        holdout = evaluator.calibrate(evaluator.score(groups, rows))
-    if holdout.heatmaps is not None and recipe.folds >= 2:
-        inlier_scores = np.where(outlier_mask, np.nan, holdout.scores)
-        evaluator.variables, factors = evaluator.method.calibrate_maps(
-            evaluator.variables, pool.examples, products, inlier_scores, holdout.heatmaps
-        )
-        holdout = holdout._replace(
-            scores=factors * holdout.scores, heatmaps=factors[:, None, None] * holdout.heatmaps
-        )
+        holdout = evaluator.fit_post_processors(evaluator.score(groups, rows))
+    if holdout.attributions is not None and recipe.folds >= 2:
+        holdout = evaluator.fit_post_processors(holdout, outlier_mask)
     retained_count = int((ratios > 1).sum() - outlier_mask.sum())
     return Screening(evaluator, groups, is_recurring, holdout, outlier_mask, retained_count, order)
 
@@ -201,20 +199,23 @@ def _build_evaluator(
     capacity = len(pool.get_view_indices(np.arange(len(pool))[: recipe.references]))
     (trained,) = build_population([(recipe, pool, rows)], capacity=capacity).train()
     evaluator = HoldoutEvaluator(method, trained.model, np.resize(rows, capacity), pool)
-    if method.NEEDS_SCORE_SCALE:
+    if method.scorer.NEEDS_SCALE:
         distances = evaluator.score(groups, rows[:SCALE_SAMPLE_SIZE]).neighbors.distances
-        evaluator.variables = method.fit_score_scale(trained.model, distances)
+        evaluator.variables = {
+            "memory": method.scorer.fit_scale(trained.model["memory"], distances)
+        }
     return evaluator
 
 
-def _explain_held_out(params: HoldoutParams, rows: Int[Array, " batch"]) -> HoldoutResult:
+def _explain_held_out(params: HoldoutParams, rows: Int[Array, " batch"]) -> ScoreOutputs:
+    """The score is NaN if no reference is independent of the example."""
     x, group_ids = jnp.asarray(params.examples)[rows], jnp.asarray(params.group_ids)[rows]
-    mask = build_holdout_mask(params.reference_group_ids, group_ids, params.margin)
-    (scores, heatmaps), neighbors = params.method.explain_with_neighbors(params.variables, x, mask)
-    scores = reranking.rerank_scores(params.variables, x, scores)
-    has_reference = jnp.isfinite(neighbors.distances).any(1)
-    return HoldoutResult(jnp.where(has_reference, scores, jnp.nan), heatmaps, neighbors)
+    model = hold_out_groups(params.variables, params.reference_group_ids, group_ids, params.margin)
+    outputs = params.method.evaluate_with_neighbors(model, x)
+    scores = reranking.rerank_scores(params.variables, x, outputs.scores)
+    has_reference = jnp.isfinite(outputs.neighbors.distances).any(1)
+    return outputs.replace(scores=jnp.where(has_reference, scores, jnp.nan), diagnostics={})
 
 
-def _score_held_out(params: HoldoutParams, rows: Int[Array, " batch"]) -> HoldoutResult:
-    return _explain_held_out(params, rows)._replace(heatmaps=None)
+def _score_held_out(params: HoldoutParams, rows: Int[Array, " batch"]) -> ScoreOutputs:
+    return _explain_held_out(params, rows).replace(attributions=None)

@@ -17,16 +17,17 @@ from fsjax.engine.devices import get_program
 from fsjax.engine.streaming import Examples, Stream, StreamStage, concatenate_results
 from fsjax.errors import RowError
 from fsjax.io.source import Source
-from fsjax.methods.base import PATH_STEPS, Method, Variables
+from fsjax.methods.attribution import PATH_STEPS
+from fsjax.methods.base import Method, Variables
 from fsjax.modalities.base import EncodedBatch, Modality
 from fsjax.pipeline import apply as stages
 from fsjax.pipeline.apply import Outputs, Params
-from fsjax.pipeline.features import Features
+from fsjax.pipeline.extractor import Extractor
 
 
 def build_stream(function: Callable[..., Any], params: Params, pass_count: int = 1) -> Stream:
     """Gives the frozen features a stage of their own, which fitting has already compiled."""
-    method_stage = StreamStage(function, params.replace(features=Features(), backbones={}))
+    method_stage = StreamStage(function, params.replace(features=Extractor(), backbones={}))
     if params.features.name == "none":
         return Stream(method_stage, pass_count=pass_count)
     feature_stage = _build_feature_stage(params.features, params.backbones)
@@ -43,14 +44,14 @@ def build_explainer(params: Params) -> Stream:
 
 
 def extract_all_features(
-    features: Features, backbones: Variables, parts: Iterable[Examples]
+    features: Extractor, backbones: Variables, parts: Iterable[Examples]
 ) -> Examples:
     """Passes examples through the frozen network once, for all the runs that share them."""
     return concatenate_results(iterate_features(features, backbones, parts))
 
 
 def iterate_features(
-    features: Features, backbones: Variables, parts: Iterable[Examples]
+    features: Extractor, backbones: Variables, parts: Iterable[Examples]
 ) -> Iterable[Examples]:
     if features.name == "none":
         return parts
@@ -65,10 +66,10 @@ def extend_references(method: Method, variables: Variables, x: Examples) -> Vari
 
 
 def _extend_memory(method: Method, variables: Variables, x: Any) -> Variables:
-    return method.extended(variables, x)
+    return method.add_references(variables, x)
 
 
-def _build_feature_stage(features: Features, backbones: Variables) -> StreamStage:
+def _build_feature_stage(features: Extractor, backbones: Variables) -> StreamStage:
     features = features.without_augmentation()  # That does not affect the program.
     return StreamStage(stages.extract_features, Params(None, {}, features, backbones))
 
@@ -79,7 +80,7 @@ class Model:
 
     description: str
     modality: Modality
-    features: Features
+    features: Extractor
     backbones: Variables
     method: Method
     variables: Variables
@@ -102,8 +103,11 @@ class Model:
 
     @property
     def params(self) -> Params:
-        """The first argument of `apply`."""
-        self.ensure_heatmap_scale()
+        """The first argument of `apply`.
+
+        An image model that was fitted with `folds=0` gives raw anomaly maps, until
+        `ensure_heatmap_scale` has been called.
+        """
         scale = np.array(self.heatmap_scale, np.float32) if self.heatmap_scale else None
         return self._scoring_params.replace(heatmap_scale=scale)
 
@@ -190,6 +194,7 @@ class Model:
         )
 
     def ensure_heatmap_scale(self) -> None:
+        """Fits the scale on `shifted_images` if no image was held out, which compiles a program."""
         if self.shifted_images is not None:
             maps = build_explainer(self._scoring_params)(self.shifted_images).explanation
             self.heatmap_scale, self.shifted_images = heatmaps.fit_heatmap_scale(maps), None
@@ -208,6 +213,7 @@ class Model:
 
     @functools.cached_property
     def _explainer(self) -> Stream:
+        self.ensure_heatmap_scale()
         return build_explainer(self.params)
 
     @property

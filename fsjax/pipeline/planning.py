@@ -9,9 +9,9 @@ import numpy as np
 from fsjax import methods
 from fsjax.calibration.constants import MIN_SINGLE_FOLD_EXAMPLES
 from fsjax.calibration.folds import Rows, split_folds
-from fsjax.engine.loop import Schedule
+from fsjax.engine.schedule import Schedule
 from fsjax.errors import InputError
-from fsjax.methods.memory import MAX_REFERENCES
+from fsjax.methods.memory import MAX_REFERENCES, is_memory
 from fsjax.modalities.base import TrainingSet
 from fsjax.pipeline.holdout import Screening, screen_outliers
 from fsjax.pipeline.pool import Pool
@@ -27,15 +27,12 @@ class RunSpec:
 
     recipe: Recipe
     training_set: TrainingSet
-    # The examples to train on, in this order and uncalibrated. With None, the recipe decides.
-    rows: Rows | None = None
     anomalies: TrainingSet | None = None  # Known ones, which a calibrated model learns from.
 
     @property
     def is_screened(self) -> bool:
-        return self.rows is None and (
-            self.recipe.folds >= 2 or self.recipe.method.NEEDS_SCORE_SCALE
-        )
+        method = self.recipe.method
+        return self.recipe.folds >= 2 or (is_memory(method) and method.scorer.NEEDS_SCALE)
 
 
 class Fold(NamedTuple):
@@ -75,9 +72,8 @@ def plan_run(run: RunSpec, pool: Pool, may_keep_fold: bool = True) -> RunPlan:
     recipe.schedule.validate()
     order = np.random.default_rng(recipe.seed).permutation(len(pool))
     if not run.is_screened:
-        rows = order[: recipe.references] if run.rows is None else run.rows
-        return RunPlan(recipe, pool, None, [Fold(rows)])
-    if recipe.method.SUPPORTS_LEAVE_OUT:
+        return RunPlan(recipe, pool, None, [Fold(order[: recipe.references])])
+    if is_memory(recipe.method):
         bounded = dataclasses.replace(recipe, references=min(recipe.references, MAX_REFERENCES))
         return RunPlan(recipe, pool, screen_outliers(bounded, pool, pool.keys), [])
     screening = _screen_with_memory(recipe, pool)
@@ -106,7 +102,7 @@ def _screen_with_memory(recipe: Recipe, pool: Pool) -> Screening:
     if recipe.screening_features.name != "none":
         training_set = dataclasses.replace(pool.training_set, parts=lambda: iter([pool.examples]))
         pool = Pool(training_set, recipe.screening_features)
-    memory = methods.get_method_class(name)(**settings)
+    memory = methods.get_method_class(name).from_mapping(settings)
     changes = {"method": memory, "schedule": Schedule(epochs=0), "references": SCREENING_REFERENCES}
     return screen_outliers(dataclasses.replace(recipe, **changes), pool, keys)  # type: ignore[arg-type]
 

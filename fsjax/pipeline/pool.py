@@ -15,7 +15,7 @@ from fsjax.engine.population import MemberSpec, Population
 from fsjax.engine.streaming import Examples, concatenate_results
 from fsjax.methods.base import Variables
 from fsjax.modalities.base import TrainingSet
-from fsjax.pipeline.features import Features
+from fsjax.pipeline.extractor import Extractor
 from fsjax.pipeline.model import iterate_features
 from fsjax.pipeline.recipe import Recipe
 from fsjax.pipeline.spilling import collect_examples
@@ -35,7 +35,7 @@ class Pool:
     def __init__(
         self,
         training_set: TrainingSet,
-        features: Features,
+        features: Extractor,
         backbones: Variables | None = None,
         with_fingerprints: bool = False,
         budget: float = math.inf,
@@ -59,7 +59,7 @@ class Pool:
                     yield part
                     bar.update(len(part))
 
-        if (read := training_set.read) and features == Features() and budget < math.inf:
+        if (read := training_set.read) and features == Extractor() and budget < math.inf:
             first = read(np.arange(1))
             # Any image that is enlarged or not 8-bit is encoded in floats.
             dtype = first.dtype if training_set.is_uniform else np.dtype(np.float32)
@@ -77,6 +77,12 @@ class Pool:
     def __len__(self) -> int:
         return len(self.training_set.origins)
 
+    @property
+    def products(self) -> Rows:
+        """The index of each example's product."""
+        products = self.training_set.products
+        return np.zeros(len(self), int) if products is None else products
+
     def __getitem__(self, rows: Rows) -> Examples:
         return self.examples[self.features.get_view_indices(rows)[0]]
 
@@ -84,7 +90,7 @@ class Pool:
         return self.features.get_view_indices(rows).ravel()
 
 
-def build_population(runs: Sequence[tuple[Recipe, Pool, Rows]], **options: int) -> Population:
+def build_population(runs: Sequence[tuple[Recipe, Pool, Rows]], **options: Any) -> Population:
     """Stacks runs whose recipes differ at most in their traced fields and seeds.
 
     Args:
@@ -100,6 +106,4 @@ def build_population(runs: Sequence[tuple[Recipe, Pool, Rows]], **options: int) 
         for recipe, pool, rows in runs
     ]
     examples = concatenate_results(pool.examples for pool in pools)
-    return Population(
-        members, examples, members[0].method.load_pretrained(), devices=None, **options
-    )
+    return Population(members, examples, members[0].method.load_pretrained(), **options)

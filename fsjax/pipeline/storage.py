@@ -1,8 +1,7 @@
 """The model file, and its schema."""
 
-import dataclasses
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt64
@@ -11,13 +10,15 @@ from msgspec import field, structs
 from fsjax import files, methods
 from fsjax.calibration.fingerprints import FingerprintIndex
 from fsjax.errors import InputError, report_read_errors
+from fsjax.methods.base import Method
+from fsjax.methods.ensemble import build_ensemble
 from fsjax.modalities import AnyModality
-from fsjax.pipeline.features import Features
+from fsjax.pipeline.extractor import Extractor
 from fsjax.pipeline.model import Model
 from fsjax.serialization import archive, migration
 from fsjax.serialization.schema import Stored
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Stage(Stored):
@@ -80,9 +81,14 @@ def require_replaceable(path: Path) -> None:
 
 def save_model(path: Path, saved: SavedModel) -> None:
     require_replaceable(path)
+    with files.write_atomically(path) as temporary, temporary.open("wb") as file:
+        write_model(file, saved)
+
+
+def write_model(file: IO[bytes], saved: SavedModel) -> None:
     model = saved.model
     model.ensure_heatmap_scale()
-    features, method = dataclasses.asdict(model.features), dataclasses.asdict(model.method)
+    features, method = model.features.to_mapping(), model.method.to_mapping()
     stored = ModelFile(
         FORMAT_VERSION,
         saved.estimator,
@@ -94,8 +100,7 @@ def save_model(path: Path, saved: SavedModel) -> None:
         else None,
         **{name: getattr(model, name) for name in _SHARED},
     )
-    with files.write_atomically(path) as temporary, temporary.open("wb") as file:
-        archive.write_archive(file, stored)
+    archive.write_archive(file, stored)
 
 
 def load_model(path: Path, method: Any = None, backbone: Any = None) -> SavedModel:
@@ -113,11 +118,9 @@ def load_model(path: Path, method: Any = None, backbone: Any = None) -> SavedMod
             raise InputError(f"{path}: has format version {version}; upgrade fsjax to open it")
         stored: ModelFile = archive.validate_tree(migration.migrate_model(tree), ModelFile)
         model = Model(
-            features=Features(stored.features.name, **stored.features.settings),
+            features=Extractor(stored.features.name, **stored.features.settings),
             backbones=stored.features.variables,
-            method=(method_class or methods.get_method_class(stored.method.name))(
-                **stored.method.settings
-            ),
+            method=_build_method(method_class, stored.method),
             variables=stored.method.variables,
             fingerprint_index=FingerprintIndex(*structs.astuple(stored.fingerprint_index))
             if stored.fingerprint_index
@@ -132,12 +135,23 @@ def load_model(path: Path, method: Any = None, backbone: Any = None) -> SavedMod
     return SavedModel(model, stored.estimator, stored.parameters | overrides)
 
 
+def _build_method(method_class: Any, stage: Stage) -> Method:
+    method_class = method_class or methods.get_method_class(stage.name)
+    settings = dict(stage.settings)
+    ensemble_size = settings.pop("ensemble_size", 1)
+    if unused := methods.list_unused_fields(method_class, settings):
+        raise InputError(
+            f"the model has the field {unused[0]}, which {method_class.__name__} lacks"
+        )
+    return build_ensemble(method_class.from_mapping(settings), ensemble_size)
+
+
 def _require_backbones(model: Model) -> None:
     """Raises an `InputError` now, and not at the first score, if a user's backbone is unknown."""
     names = (
         model.features.backbone,
         model.features.fine_backbone,
-        getattr(model.method, "backbone", ""),
+        model.method.to_mapping().get("backbone", ""),
     )
     for name in (one for one in names if str(one).startswith("{")):
         from fsjax.networks.backbones.registry import build_network

@@ -2,26 +2,23 @@
 
 import dataclasses
 
-import jax
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float
 
-from fsjax.calibration import conformal, fingerprints, screening
+from fsjax.calibration import conformal, fingerprints, labelled_rows, screening
 from fsjax.calibration.constants import MIN_SCORE_COUNT
 from fsjax.calibration.fingerprints import NO_GROUP_ID, FingerprintIndex
 from fsjax.calibration.groups import assign_groups
 from fsjax.errors import InputError
-from fsjax.methods.base import Variables, count_references
-from fsjax.methods.memory import ISOLATION_SAMPLE_SIZE
+from fsjax.methods.memory import is_memory
 from fsjax.modalities.base import TrainingSet, sample_indices
+from fsjax.neighbors.references import count_references
 from fsjax.pipeline.apply import Params
 from fsjax.pipeline.holdout import HoldoutEvaluator
 from fsjax.pipeline.model import Model, build_scorer, extend_references
 from fsjax.pipeline.pool import Pool
 
 Scores = Float[np.ndarray, " n"]
-# Rows that are enough to estimate the usual distance to a nearest neighbour.
-RADIUS_SAMPLE_SIZE = 1000
 # Each is compared with all the added examples, so holding out every one would take quadratic time.
 MAX_HELD_OUT_ADDITIONS = 4096
 
@@ -41,16 +38,15 @@ def add_normal_examples(model: Model, training_set: TrainingSet) -> Model:
     scores, variables = scorer(pool.examples).score.copy(), model.variables
     if len(new_rows):
         variables = extend_references(model.method, variables, pool[new_rows])
-    if pool.config.excuses_neighbors and len(new_rows):
+    if pool.config.bounds_scores_near_verified_rows and len(new_rows):
         # Balls around ordinary rows would together cover the whole tail of the distribution.
-        variables = variables | _add_balls(
-            model, pool[new_rows][_is_flagged(model, scores[new_rows])]
-        )
+        flagged = pool[new_rows][_is_flagged(model, scores[new_rows])]
+        variables = variables | labelled_rows.add_rows(model.variables, flagged)
     reference_rows = new_rows[: count_references(variables) - old_count]
 
-    if model.method.SUPPORTS_LEAVE_OUT:
+    if is_memory(model.method):
         all_rows = np.r_[np.full(old_count, -1), reference_rows]
-        evaluator = HoldoutEvaluator(model.method, variables, all_rows, pool)  # type: ignore[arg-type]
+        evaluator = HoldoutEvaluator(model.method, variables, all_rows, pool)
         groups, _ = assign_groups(training_set, pool.examples, keys)
         rows, scores[:] = sample_indices(len(pool), MAX_HELD_OUT_ADDITIONS, 0), np.nan
         scores[rows] = evaluator.score_and_regroup(groups, rows)[0].scores
@@ -94,7 +90,7 @@ def recalibrate(
         good: From `Model.score_held_out`, for normal examples. They replace the calibration scores.
         bad: Scores of anomalies, which fix the threshold where it best separates the two.
         threshold: Fixes the threshold directly.
-        recall: With `bad`, the share of anomalies to catch, at whatever false alarms that takes.
+        recall: With `bad`, the fraction of anomalies to catch, at whatever false alarms that takes.
     """
     if bad is not None and threshold is not None:
         raise InputError("give `bad` examples or a `threshold`, and not both")
@@ -106,7 +102,7 @@ def recalibrate(
     if good is not None:
         config = model.modality.get_calibration_config()
         ratios = screening.compute_outlier_ratios(good, config.isolation_exponent)
-        outlier_mask = screening.select_outliers(ratios, rate, config.min_outlier_share)
+        outlier_mask = screening.select_outliers(ratios, rate, config.min_outlier_fraction)
         scores = screening.winsorize_scores(good, outlier_mask)
     if bad is not None and recall is not None:
         threshold = conformal.compute_recall_threshold(scores, bad, recall)
@@ -128,30 +124,6 @@ def _is_flagged(model: Model, scores: Scores) -> Bool[np.ndarray, " n"]:
         return screening.compute_outlier_ratios(scores, exponent) > 1
     is_selected = np.median(scores) > np.quantile(calibration, 0.9)
     return is_selected | (scores > 2 * calibration.max())
-
-
-def _add_balls(model: Model, rows: Shaped[np.ndarray, "n dim"]) -> Variables:
-    """Returns the collection of rows around which scores are bounded, with these added."""
-    if not len(rows):
-        return {}
-    exemplars = model.variables.get("exemplars", {}).get("examples")
-    normal = model.variables["memory"]["references"] if exemplars is None else exemplars
-    # Rows of a new kind may be sparser than the normal ones, up to their spacing in a small sample.
-    min_radius = max(_measure_spacing(normal, RADIUS_SAMPLE_SIZE), 1e-3)
-    max_radius = max(_measure_spacing(normal, ISOLATION_SAMPLE_SIZE), min_radius)
-    radius = np.clip(_measure_spacing(rows, RADIUS_SAMPLE_SIZE), min_radius, max_radius)
-    added = {"rows": rows, "radii": np.full(len(rows), radius, "f4")}
-    earlier = model.variables.get("vouched", jax.tree.map(lambda x: x[:0], added))
-    return {"vouched": jax.tree.map(lambda *each: np.concatenate(each), earlier, added)}
-
-
-def _measure_spacing(rows: Float[np.ndarray, "n dim"], reference_count: int) -> float:
-    """Returns the 95th percentile of the distance to the nearest of the first so many rows."""
-    rows = rows[:RADIUS_SAMPLE_SIZE].astype(float)
-    norms, references = np.square(rows).sum(1), rows[:reference_count]
-    squared = norms[:, None] + norms[: len(references)] - 2 * rows @ references.T
-    np.fill_diagonal(squared, np.inf)
-    return np.quantile(squared.min(1).clip(0), 0.95) ** 0.5 if len(rows) > 1 else 0.0
 
 
 def _build_empty_index(reference_count: int, pool: Pool) -> FingerprintIndex:

@@ -23,7 +23,7 @@ from fsjax.pipeline.model import Model
 from fsjax.pipeline.planning import RunSpec
 from fsjax.pipeline.recipe import Recipe
 
-# The share of an audit's examples, the most isolated, that the others are not compared with.
+# The fraction of an audit's examples, the most isolated, that the others are not compared with.
 AUDIT_TRIM_FRACTION = 0.25
 # An audit scores every example, and more references would slow that and rank no better.
 AUDIT_REFERENCES = 4096
@@ -63,7 +63,7 @@ class Preset:
         return modality
 
     def _get_max_calibration_examples(self, modality: Modality) -> int:
-        """Examples past those that a model keeps still calibrate it, up to so many in all."""
+        """Examples past those that a model keeps still calibrate it, up to this number in all."""
         return 1000
 
     def _get_image_size(self, height: int, width: int) -> tuple[int, int]:
@@ -124,6 +124,7 @@ def fit_preset(
         and not by_name
         and preset.folds >= 2,
     )
+    source = modalities.resolve_source(source, options)
     preset, modality = preset._resolve_auto_options(
         modalities.fit_modality(source, preset._adjust_options(options))
     )
@@ -152,7 +153,7 @@ def fit_preset(
         references=references,
     )
     known = None if anomalies is None else _open_anomalies(preset, modality, anomalies)
-    (model,) = fitting.fit_models([RunSpec(recipe, training, anomalies=known)])
+    model = fitting.fit_model(RunSpec(recipe, training, anomalies=known))
     if known:
         is_used = reranking.COLLECTION in model.variables
         model.description += f"; {len(known.origins):,} known anomalies " + (
@@ -182,6 +183,11 @@ def format_list(first: Sequence[str], total: int) -> str:
 
 
 def save_preset_model(preset: Preset, model: Model, path: str | Path) -> None:
+    storage.save_model(Path(path).expanduser(), describe_saved_model(preset, model))
+
+
+def describe_saved_model(preset: Preset, model: Model) -> storage.SavedModel:
+    """Returns the model with the preset's parameters, in the form that a model file holds."""
     values = {field.name: getattr(preset, field.name) for field in dataclasses.fields(preset)}
     columns = {str(name): role for name, role in (preset.columns or {}).items()}
     values |= {"ignore": _get_ignored_columns(preset), "columns": columns or None}
@@ -192,18 +198,19 @@ def save_preset_model(preset: Preset, model: Model, path: str | Path) -> None:
         values["config"] = values["config"] and _describe_backbones(values["config"], model)
     if values.get("backbone") not in (None, "auto"):
         given = [model.features.backbone, model.features.fine_backbone]
-        values["backbone"] = getattr(model.method, "backbone", list(filter(None, given)))
-    saved = storage.SavedModel(model, preset.ESTIMATOR, values)
-    storage.save_model(Path(path).expanduser(), saved)
+        values["backbone"] = model.method.to_mapping().get("backbone", list(filter(None, given)))
+    return storage.SavedModel(model, preset.ESTIMATOR, values)
 
 
 def validate_preset(preset: Preset) -> None:
-    validate_field("seed", preset.seed, int, most=2**32 - 1)
+    validate_field("seed", preset.seed, int, maximum=2**32 - 1)
     validate_field("folds", preset.folds, int)
     if not isinstance(preset.window, str):
-        validate_field("window", preset.window or 2, int, least=2)
-    least = 1 / MAX_HELD_OUT
-    validate_field("false_alarm_rate", preset.false_alarm_rate, float, least=least, most=0.99)
+        validate_field("window", preset.window or 2, int, minimum=2)
+    minimum = 1 / MAX_HELD_OUT
+    validate_field(
+        "false_alarm_rate", preset.false_alarm_rate, float, minimum=minimum, maximum=0.99
+    )
     if preset.kind is not None:
         validate_field("kind", preset.kind, str, choices=KINDS)
 
@@ -212,7 +219,7 @@ def _describe_backbones(config: Mapping[str, Any], model: Model) -> dict[str, An
     """Replaces the backbones among a config's fields with the model's descriptions of them."""
     sections = {"model": model.method, "features": model.features}
     return {
-        name: getattr(sections[name.partition(".")[0]], name.partition(".")[2])
+        name: sections[name.partition(".")[0]].to_mapping()[name.partition(".")[2]]
         if name.endswith("backbone")
         else value
         for name, value in config.items()

@@ -10,33 +10,36 @@ from msgspec import structs
 from fsjax.calibration.conformal import count_required_examples
 from fsjax.errors import InputError
 from fsjax.hyperparameters import validate_field
-from fsjax.methods.memory import MAX_REFERENCES, Memory
-from fsjax.methods.scale_memory import ScaleMemory
-from fsjax.methods.series_memory import SeriesMemory
-from fsjax.methods.table_memory import TableMemory
+from fsjax.methods.memory import MAX_REFERENCES, Memory, ScaleMemory, SeriesMemory, TableMemory
 from fsjax.modalities.base import Modality, Options
 from fsjax.modalities.log import windows
 from fsjax.modalities.log.modality import LogModality
 from fsjax.modalities.table.modality import TableModality
 from fsjax.modalities.table.relational import RelationalModality
 from fsjax.networks.grids import PATCH, STRIDE, WIDTH
-from fsjax.pipeline.features import Features
+from fsjax.pipeline.extractor import Extractor
 from fsjax.pipeline.recipe import Recipe
 from fsjax.recipes import image
 from fsjax.recipes.base import Preset
 from fsjax.recipes.task_inference import TaskEvidence, infer_task
 from fsjax.relations.logs import add_dependencies
 from fsjax.relations.tables import add_relations
+from fsjax.scoring.layouts import RelationLayout
+from fsjax.scoring.vectors import VectorScorer
 
 TASKS = ("auto", "defects", "objects")
 # For what is not an image: the method, what it measures, and the most examples that it keeps.
 MEMORIES = {
-    "table": (Memory(neighbours=16, isolation=1.0), "standardised columns", MAX_REFERENCES),
+    "table": (
+        Memory(scorer=VectorScorer(neighbours=16, isolation=1.0)),
+        "standardised columns",
+        MAX_REFERENCES,
+    ),
     "series": (SeriesMemory(), "outline, distribution, roughness and correlations", 4096),
 }
 # The most rows of a log that are kept, and about the most values in their descriptions.
 LOG_REFERENCES, LOG_VALUES = 2048, 1 << 21
-# Of the features of all the photos that a fit holds at once.
+# The size of the features of all the photos that a fit holds at once.
 POOL_BYTES = 1 << 29
 
 
@@ -46,8 +49,8 @@ class DetectorPreset(Preset):
     CALIBRATES_PRODUCTS: ClassVar = True
 
     folds: int = 30
-    weights: str = Features.weights
-    dtype: str = Features.dtype
+    weights: str = Extractor.weights
+    dtype: str = Extractor.dtype
     task: str = "auto"
     effort: str = "default"
     resolution: int | None = None
@@ -60,7 +63,7 @@ class DetectorPreset(Preset):
         validate_field("task", self.task, str, choices=TASKS)
         validate_field("effort", self.effort, str, choices=tuple(image.EFFORTS))
         if self.resolution is not None:
-            validate_field("resolution", self.resolution, int, least=4 * PATCH, most=16384)
+            validate_field("resolution", self.resolution, int, minimum=4 * PATCH, maximum=16384)
         return dataclasses.replace(
             options, scales=True, region=self.region, rotates=bool(self.turns)
         )
@@ -131,8 +134,10 @@ class DetectorPreset(Preset):
             method, what, _ = MEMORIES[modality.kind]
             description = f"ridge distance to {count:,} examples, on {what}"
             if isinstance(modality, RelationalModality):
-                method = TableMemory(**vars(method), relation_count=len(modality.relations))
-                description += f", and relations between them ({method.relation_count})"
+                method = TableMemory(
+                    layout=RelationLayout(len(modality.relations)), scorer=method.scorer
+                )
+                description += f", and relations between them ({len(modality.relations)})"
             return Recipe(description, method, image.UNTRAINED)
         if self.task == "defects":
             # Jitter serves the threshold. With too few photos for one, it would only cost accuracy.
@@ -147,17 +152,18 @@ class DetectorPreset(Preset):
 
     def _adapt_for_audit(self, recipe: Recipe) -> Recipe:
         """Isolation counts for more, as a cluster of anomalies is likelier."""
-        method: Any = recipe.method
-        method = method.replace(isolation=2.0) if method.isolation else method
+        method = recipe.method
+        if method.to_mapping().get("isolation"):
+            method = method.configure({"isolation": 2.0})
         features = recipe.features.replace(jitter=False)
         return super()._adapt_for_audit(
             dataclasses.replace(recipe, method=method, features=features)
         )
 
-    def _build_features(self) -> Features:
+    def _build_features(self) -> Extractor:
         views = {"rotations": bool(self.turns), "flips": bool(self.flips)}
         backbones = dict(zip(("backbone", "fine_backbone"), self.backbone or (), strict=False))
-        return Features(weights=str(self.weights), dtype=self.dtype).replace(**views, **backbones)
+        return Extractor(weights=str(self.weights), dtype=self.dtype).replace(**views, **backbones)
 
 
 def _describe_backbones(backbone: Any) -> list[str]:

@@ -9,7 +9,7 @@ from fsjax.modalities.base import Modality
 from fsjax.networks.backbones.registry import get_display_name, parse_description
 from fsjax.networks.backbones.vgg import VGG3
 from fsjax.networks.checkpoints import import_backbone
-from fsjax.pipeline.features import Features
+from fsjax.pipeline.extractor import Extractor
 from fsjax.pipeline.recipe import Recipe
 from fsjax.recipes.base import Preset
 
@@ -35,6 +35,7 @@ class FewSOMEPreset(Preset):
     learning_rate: float = FewSOMEMethod.SCHEDULE["learning_rate"]
     weight_decay: float = FewSOMEMethod.SCHEDULE["weight_decay"]
     dtype: str = FewSOMEMethod.dtype
+    ensemble_size: int = 1
 
     def _select_backbone(self, *size: int) -> str:
         if self.backbone != "auto":
@@ -67,9 +68,9 @@ class FewSOMEPreset(Preset):
         shape = "x".join(map(str, size[::-1]))
         description = f"FewSOME with {get_display_name(backbone)} on {count} examples at {shape}"
         # Near-copies are near as the pretrained backbone sees them, and not pixel by pixel.
-        seen_as = Features()
+        seen_as = Extractor()
         if backbone != "none" and self.weights != "kaiming" and not values["frozen_layers"]:
-            seen_as = Features(name=backbone, weights=str(self.weights), dtype=self.dtype)
+            seen_as = Extractor(name=backbone, weights=str(self.weights), dtype=self.dtype)
             if parse_description(backbone):
                 seen_as = seen_as.replace(name="backbone", backbone=backbone)
         return dataclasses.replace(recipe, description=description, screening_features=seen_as)

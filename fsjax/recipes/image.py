@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fsjax.engine.loop import Schedule
+from fsjax.engine.schedule import Schedule
 from fsjax.errors import InputError
-from fsjax.methods.inspection_memory import InspectionMemory
-from fsjax.methods.memory import Memory
-from fsjax.methods.patch_memory import PatchMemory
+from fsjax.methods.memory import InspectionMemory, Memory, PatchMemory
 from fsjax.modalities.image.modality import ImageModality
 from fsjax.networks.grids import STRIDE
-from fsjax.pipeline.features import Features
+from fsjax.pipeline.extractor import Extractor
 from fsjax.pipeline.recipe import Recipe
 
 UNTRAINED = Schedule(**Memory.SCHEDULE)
@@ -21,14 +19,14 @@ MAX_SMALL_IMAGE_SIZE = 48
 # A frame of this side is seen at an effort's `side`, and one under the least is enlarged to it.
 REFERENCE_IMAGE_SIZE, MIN_IMAGE_SIZE = 448, 256
 MAX_WORKING_PIXELS = 4096**2
-# A bank has room for so many whole frames, within the effort's capacity and this multiple of it.
+# A bank has room for this many whole frames, within the effort's capacity and this multiple of it.
 BANK_FRAME_COUNT, MAX_BANK_GROWTH = 6, 2
 # The side of the smallest plain defect that is found, in working pixels.
 MIN_DEFECT_SIZE = 12
 
 
 class Effort(NamedTuple):
-    side: int  # Of a square with as many pixels as the convolutional network sees.
+    side: int  # The side of a square with as many pixels as the convolutional network sees.
     growth: float  # The power of the frame's size that the side grows as.
     coarse_side: int  # The same for DINOv2, at any size of frame.
     capacity: int  # Patches in a bank.
@@ -63,22 +61,16 @@ def compute_working_size(
 
 
 def build_defect_recipe(
-    modality: ImageModality, count: int, effort: str, features: Features
+    modality: ImageModality, count: int, effort: str, features: Extractor
 ) -> Recipe:
     assert modality.original is not None
     selected, size = EFFORTS[effort], (modality.height, modality.width)
     rows, columns = (side // STRIDE for side in size)
-    method = InspectionMemory(
-        dtype=features.dtype,
-        coarse_capacity=selected.capacity,
-        fine_capacity=int(
-            np.clip(
-                BANK_FRAME_COUNT * rows * columns,
-                selected.capacity,
-                MAX_BANK_GROWTH * selected.capacity,
-            )
-        ),
+    fine_capacity = np.clip(
+        BANK_FRAME_COUNT * rows * columns, selected.capacity, MAX_BANK_GROWTH * selected.capacity
     )
+    capacities = {"coarse_capacity": selected.capacity, "fine_capacity": int(fine_capacity)}
+    method = InspectionMemory.from_mapping({"dtype": features.dtype, **capacities})
     adapted = method.adapt(modality.example_shape, selected.coarse_side)
     smallest = math.ceil(MIN_DEFECT_SIZE * max(np.divide(modality.original, size)))
     description = (
@@ -93,7 +85,7 @@ def build_defect_recipe(
     return Recipe(description, adapted, UNTRAINED, features)
 
 
-def build_object_recipe(side: int, grey: bool, count: int, features: Features) -> Recipe:
+def build_object_recipe(side: int, grey: bool, count: int, features: Extractor) -> Recipe:
     """Returns the recipe for `count` images that have been resized to `side`."""
     features = features.replace(**PatchMemory.FEATURES)
     if features.backbone:
@@ -108,11 +100,13 @@ def build_object_recipe(side: int, grey: bool, count: int, features: Features) -
         f"objects, by ridge distance to {_describe_examples(count, features)}, on "
         f"{_name_networks(features) or features.name} at {features.size} px"
     )
-    method = PatchMemory(dtype=features.dtype, patch_weight=0.0, patch_capacity=16384)
+    method = PatchMemory.from_mapping(
+        {"dtype": features.dtype, "patch_weight": 0.0, "patch_capacity": 16384}
+    )
     return Recipe(description, method, UNTRAINED, features)
 
 
-def _get_image_size(features: Features, side: int) -> int:
+def _get_image_size(features: Extractor, side: int) -> int:
     """The backbone's own, unless `resolution` has set another side."""
     from fsjax.networks.backbones.registry import parse_description  # Flax is slow to import.
 
@@ -122,7 +116,7 @@ def _get_image_size(features: Features, side: int) -> int:
     return description.image_size if description else default
 
 
-def _name_networks(features: Features) -> str:
+def _name_networks(features: Extractor) -> str:
     from fsjax.networks.backbones.registry import get_display_name
 
     return " and ".join(
@@ -130,6 +124,6 @@ def _name_networks(features: Features) -> str:
     )
 
 
-def _describe_examples(count: int, features: Features) -> str:
+def _describe_examples(count: int, features: Extractor) -> str:
     views = {"rotations": features.rotations, "mirror images": features.flips}
     return " and their ".join([f"{count:,} images", *(name for name, on in views.items() if on)])

@@ -25,13 +25,21 @@ class MethodPreset(Preset):
 
     method: Any = "memory"
     config: Mapping[str, Any] | None = None
+    ensemble_size: int = 1
 
     def _build_configured_recipe(self) -> Recipe:
         changes, method = import_backbones(self.config or {}), methods.import_method(self.method)
-        known = traverse_util.flatten_dict(Recipe.from_sections(method, {}).to_sections(), sep=".")
+        if self.ensemble_size != 1:
+            changes["train.ensemble_size"] = self.ensemble_size
+        sections: dict[str, dict[str, Any]] = {}
+        for name, value in changes.items():
+            section, _, field = name.partition(".")
+            sections.setdefault(section, {})[field] = value
+        recipe = Recipe.from_sections(method, sections)
+        known = traverse_util.flatten_dict(recipe.to_sections(), sep=".")
         if unknown := sorted(changes.keys() - known.keys()):
             raise InputError(f"{method} has no field {unknown[0]}; it has {', '.join(known)}")
-        return Recipe.from_sections(method, traverse_util.unflatten_dict(changes, sep="."))
+        return recipe
 
     def _adjust_options(self, options: Options) -> Options:
         defaults = self._build_configured_recipe().method.ENCODING
@@ -51,5 +59,4 @@ class MethodPreset(Preset):
     def _build_recipe(self, modality: Modality, count: int) -> Recipe:
         recipe = self._build_configured_recipe()
         description = f"{recipe.description} on {count:,} examples"
-        method = recipe.method.adapt(modality.example_shape, recipe.features.size)
-        return dataclasses.replace(recipe, description=description, method=method)
+        return dataclasses.replace(recipe.adapt(modality.example_shape), description=description)

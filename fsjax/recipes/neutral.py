@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from fsjax.engine.loop import Schedule
+from fsjax.engine.schedule import Schedule
 from fsjax.hyperparameters import validate_field
 from fsjax.methods.neutral import NeuTraLADMethod
 from fsjax.modalities.base import Modality
@@ -48,6 +48,7 @@ class NeuTraLADPreset(Preset):
     learning_rate: float = Schedule.learning_rate
     weight_decay: float = NeuTraLADMethod.SCHEDULE["weight_decay"]
     dtype: str = NeuTraLADMethod.dtype
+    ensemble_size: int = 1
 
     def _get_image_size(self, height: int, width: int) -> tuple[int, int]:
         return min(max(height, 4), IMAGE_SIDE), min(max(width, 4), IMAGE_SIDE)
@@ -72,7 +73,7 @@ class NeuTraLADPreset(Preset):
             steps_an_epoch = math.ceil(count / max(batch, 1))
             epochs = int(np.clip(round(defaults.steps / steps_an_epoch), 1, MAX_EPOCHS))
         values = vars(self) | defaults._asdict() | {"batch_size": batch, "epochs": epochs}
-        validate_field("contamination", self.contamination, float, most=0.5)
+        validate_field("contamination", self.contamination, float, maximum=0.5)
         if self.contamination:
             values |= {"exposure": "hard", "anomaly_share": self.contamination}
         if defaults.network == "series":  # It is halved until about four steps remain.

@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from fsjax.io import images
 from fsjax.modalities.image.modality import ImageModality
-from fsjax.pipeline.features import Features
+from fsjax.pipeline.extractor import Extractor
 from fsjax.pipeline.model import extract_all_features
 
 SAMPLE_IMAGE_COUNT, SAMPLE_IMAGE_SIZE = 10, 112
@@ -54,7 +54,7 @@ def infer_task(modality: ImageModality, weights: str, dtype: str) -> TaskEvidenc
         )
         for x in thumbnails
     ]
-    features = Features("dinov2", SAMPLE_IMAGE_SIZE, patches=True, weights=weights, dtype=dtype)
+    features = Extractor("dinov2", SAMPLE_IMAGE_SIZE, patches=True, weights=weights, dtype=dtype)
     views = np.stack([np.rot90(square, turns) for square in squares for turns in (0, 1, 3)])
     tokens = extract_all_features(features, features.load(), [views])
     tokens = tokens.astype(np.float32).reshape(len(squares), 3, *tokens.shape[1:])

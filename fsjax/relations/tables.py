@@ -23,7 +23,8 @@ from fsjax.modalities.table.columns import (
     UnusedColumn,
     UnusedReason,
 )
-from fsjax.modalities.table.modality import TableModality, format_cells, parse_numbers
+from fsjax.modalities.table.modality import TableModality
+from fsjax.modalities.table.parsing import format_cells, parse_numbers
 from fsjax.modalities.table.relational import RelationalModality
 from fsjax.modalities.table.relations import (
     AnyRelation,

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fsjax.io.source import Source
+from fsjax.methods.memory import has_builtin_attributions
 from fsjax.modalities.base import EncodedBatch
 from fsjax.pipeline.apply import Inspection, Outputs
 from fsjax.pipeline.model import Model
@@ -39,7 +40,7 @@ def iterate_score_tables(
         parts: The source's parts, if the caller has encoded them.
     """
     source.tolerate_failures()
-    explain = explain or model.method.has_builtin_attributions()
+    explain = explain or has_builtin_attributions(model.method)
     for part, outputs in model.iterate_outputs(source, explain, parts):
         count, scores = len(outputs.score), np.asarray(outputs.score)
         indices, null_mask, errors = part.first + np.arange(count), part.incomplete_window_mask, {}

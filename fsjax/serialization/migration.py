@@ -1,4 +1,4 @@
-"""Brings what format 1 stored to the current format. Nothing else knows of an earlier one."""
+"""Brings what formats 1 to 3 stored to the current format. Nothing else knows an earlier one."""
 
 import itertools
 import zlib
@@ -12,11 +12,115 @@ Tree = dict[str, Any]
 _UNUSED = {"running id or time": "running", "id or free text": "text"}
 _MEMORIES = {"vectors": "memory", "series": "series_memory", "tokens": "patch_memory"}
 
+# Up to format 3, these fields were constants in the source. Their values here never change.
+_VECTORS: Tree = {
+    "descriptor": "values",
+    "isolation_sample_size": 16,
+    "isolation_sample_count": 48,
+    "isolation_floor": 1e-4,
+    "post_processors": [],
+}
+_DEFECTS = _VECTORS | {
+    "pixel_statistics": False,
+    "position_cell_range": [800, 4000],
+    "position_bandwidth": 0.08,
+    "post_processors": ["top_cells"],
+    "top_counts": [2, 12],
+    "top_fractions": [0.03],
+}
+_FORMAT_3_CONSTANTS: dict[str, Tree] = {
+    "fewsome": {"neighbours": 32, "shrinkage": 0.3},
+    "memory": _VECTORS,
+    "series_memory": _VECTORS | {"descriptor": "series"},
+    "table_memory": _VECTORS | {"post_processors": ["relations"]},
+    "scale_memory": {"post_processors": []},
+    "patch_memory": _VECTORS | {"patch_fraction": 0.01},
+    "defect_memory": _DEFECTS,
+    "inspection_memory": _DEFECTS
+    | {
+        "pixel_statistics": True,
+        "post_processors": ["color", "border", "top_cells", "products", "frame_faults"],
+        "color_offset": 0.1,
+        "border_fraction": 0.08,
+        "top_counts": [2, 6],
+        "top_fractions": [],
+        "level_fraction": 0.2,
+        "product_color_weight": 8.0,
+        "frame_fault_factor": 3.0,
+        "saturated_level": 0.98,
+        "max_shift": 0.3,
+        "shift_step": 0.05,
+        "degree_step": 15,
+        "max_ordinary_shift": 0.125,
+        "max_ordinary_degrees": 10.0,
+        "min_mismatch_reduction": 0.4,
+    },
+}
+_STANDARDIZER_CONSTANTS = {"amount_deviations": 3.0, "missing_margin": 10.0, "invalid_value": 30.0}
+_OUT_OF_SPAN_DISTANCES = {"range": 50.0, "time": 10.0}
+_SIGNAL_RULES = {
+    "max_interpolated_rows": 16,
+    "drift_rate": 0.04,
+    "max_drift_gain": 0.25,
+    "jump_cooldown_blocks": 8,
+    "max_drift": 6.0,
+    "compression_scale": 3.0,
+    "dropout_value": 10.0,
+    "deviation_floor": 0.2,
+}
+# Formats 1 and 2 lack some fields, which then had these values.
+_FORMAT_2_DEFAULTS: dict[str, Tree] = {
+    "fewsome": {"frozen_layers": 0, "scorer": "nearest"},
+    "neutral": {"magnitude": False, "exposure": "none"},
+    **{name: {"isolation": 0.0} for name in ("memory", "series_memory", "patch_memory")},
+}
+# "scale_memory" had these fields, and used none of them.
+_UNUSED_SCALE_FIELDS = ("standardise", "neighbours", "isolation", "whole_weight", "shrinkage")
+
 
 def migrate_model(tree: Tree) -> Tree:
+    if tree["format_version"] > 3:
+        return tree
     tree = tree if tree["format_version"] > 1 else _migrate_model_from_format_1(tree)
     method = tree["method"]
-    return tree | {"method": method | {"variables": migrate_variables(method["variables"])}}
+    settings = _migrate_settings(method["name"], method["settings"])
+    method |= {"settings": settings, "variables": _migrate_variables(method["variables"])}
+    return tree | {"method": method, "input": migrate_modality(tree["input"])}
+
+
+def migrate_modality(tree: Tree) -> Tree:
+    """Migrates a modality of any format, since a workdir's encodings record no version."""
+    baselines = tree.get("baselines", {}).values()
+    for holder in (tree, *baselines):
+        if holder.get("standardiser"):
+            holder["standardiser"] = _STANDARDIZER_CONSTANTS | holder["standardiser"]
+    for column in tree.get("columns", ()):
+        if distance := _OUT_OF_SPAN_DISTANCES.get(column["role"]):
+            column.setdefault("out_of_span_distance", distance)
+    if "baselines" in tree:
+        tree.pop("standardiser", None)
+    if tree["modality"] in ("log", "long_log"):
+        return {"rules": _SIGNAL_RULES} | tree | {"modality": "log"}
+    return tree
+
+
+def migrate_chunk(arrays: Tree) -> Tree:
+    """Migrates the stored models of an experiment's chunk."""
+    if "history" in arrays:
+        return arrays
+    history = {"loss": arrays.pop("losses"), "spread": arrays.pop("spreads")}
+    return arrays | {"history": history, "model": _migrate_variables(arrays["model"])}
+
+
+def migrate_history(history: Tree) -> Tree:
+    renamed = {"losses": "loss", "spreads": "spread"}
+    return {renamed.get(name, name): values for name, values in history.items()}
+
+
+def _migrate_settings(name: str, settings: Tree) -> Tree:
+    unused = _UNUSED_SCALE_FIELDS if name == "scale_memory" else ()
+    kept = {field: value for field, value in settings.items() if field not in unused}
+    return _FORMAT_2_DEFAULTS.get(name, {}) | _FORMAT_3_CONSTANTS.get(name, {}) | kept
 
 
 def _migrate_model_from_format_1(tree: Tree) -> Tree:
@@ -29,7 +133,7 @@ def _migrate_model_from_format_1(tree: Tree) -> Tree:
         "estimator": tree["estimator"],
         "parameters": tree["params"],
         "description": old["description"],
-        "input": _migrate_modality(*old["encoder"]),
+        "input": _migrate_encoder(*old["encoder"]),
         "features": {"name": features.pop("name"), "settings": features, "variables": backbones},
         "method": {"name": name, "settings": settings, "variables": old["variables"]},
         "losses": old["losses"],
@@ -47,8 +151,16 @@ def _migrate_model_from_format_1(tree: Tree) -> Tree:
 
 
 def migrate_manifest(manifest: Tree) -> Tree:
-    if manifest["format_version"] > 1:
+    if manifest["format_version"] > 3:
         return manifest
+    if manifest["format_version"] == 1:
+        manifest = _migrate_manifest_from_format_1(manifest)
+    config = manifest["config"]
+    model = _migrate_settings(config["method"], config["model"])
+    return manifest | {"config": config | {"model": model}}
+
+
+def _migrate_manifest_from_format_1(manifest: Tree) -> Tree:
     config, facts = manifest["config"], manifest["data"]
     config["method"], config["model"] = _migrate_method(config["method"], config["model"])
     # A value that differs from the constant stays, so that training cannot resume without it.
@@ -76,13 +188,15 @@ def migrate_manifest(manifest: Tree) -> Tree:
     }
 
 
-def migrate_variables(variables: Tree) -> Tree:
-    """A patch bank of format 1 does not say which image each patch is from."""
+def _migrate_variables(variables: Tree) -> Tree:
     memory = variables.get("memory", {})
-    if "patches" not in memory or "owners" in memory:
-        return variables
-    owners = np.zeros_like(memory["patches"][..., 0, :], np.int32)
-    return variables | {"memory": memory | {"owners": owners}}
+    if "patches" in memory and "owners" not in memory:  # Format 1 has no patch's image index.
+        memory["owners"] = np.zeros_like(memory["patches"][..., 0, :], np.int32)
+    if products := memory.get("products"):
+        memory["frames"] = {name: products.pop(name) for name in ("limits", "template", "is_fixed")}
+    if reranker := variables.get("reranker"):
+        reranker |= {"onset": np.array(0.7, np.float32), "max_rise": np.array(4.0, np.float32)}
+    return variables
 
 
 def keep_stored_dtypes(stored: Tree, given: Tree) -> Tree:
@@ -90,7 +204,8 @@ def keep_stored_dtypes(stored: Tree, given: Tree) -> Tree:
     return given | {
         section: given[section] | {"dtype": "float32"}
         for section in ("model", "features")
-        if (given[section]["dtype"], stored[section]["dtype"]) == ("auto", "float32")
+        if given.get(section, {}).get("dtype") == "auto"
+        and stored.get(section, {}).get("dtype") == "float32"
     }
 
 
@@ -122,7 +237,7 @@ def _migrate_method(name: str, settings: Tree) -> tuple[str, Tree]:
     return name, settings
 
 
-def _migrate_modality(kind: str, old: Tree) -> Tree:
+def _migrate_encoder(kind: str, old: Tree) -> Tree:
     if kind == "images":
         return {name: old[name] for name in ("height", "width", "grey", "thumbnails")} | {
             "modality": "images",

@@ -11,7 +11,8 @@ import numpy as np
 from fsjax import monitoring
 from fsjax.errors import InputError
 from fsjax.io.dialect import Dialect
-from fsjax.modalities.log.ordered import OrderedModality
+from fsjax.methods.memory import has_builtin_attributions
+from fsjax.modalities.log.sequential import SequentialModality
 from fsjax.pipeline.model import Model
 from fsjax.reporting.score_table import concatenate_tables, iterate_score_tables
 from fsjax.serving.bodies import Body, open_bodies
@@ -45,7 +46,7 @@ class Service:
 
     @staticmethod
     def needs_monitor(model: Model) -> bool:
-        return isinstance(model.modality, OrderedModality)
+        return isinstance(model.modality, SequentialModality)
 
     def describe(self) -> dict[str, Any]:
         modality = self.model.modality
@@ -125,7 +126,7 @@ class Service:
     def warm_up(self) -> None:
         """Compiles both batch shapes, for each type that an encoded example may have."""
         model, shape = self.model, self.model.modality.example_shape
-        streams = [model.get_stream(model.method.has_builtin_attributions())]
+        streams = [model.get_stream(has_builtin_attributions(model.method))]
         if model.method.EXPLAINS_BY_GRADIENT and not model.modality.has_heatmaps:
             streams.append(model.one_gradient_explainer)
         dtypes = ("uint8", "float32") if model.modality.has_heatmaps else ("float32",)

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from fsjax import backend, files
-from fsjax.engine.loop import Schedule
+from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
 from fsjax.methods.fewsome import FewSOMEMethod
 from fsjax.methods.neutral import NeuTraLADMethod

@@ -18,7 +18,7 @@ from scipy.spatial.distance import cdist
 from benchmarks.throughput import random_weights
 from fsjax import Detector, backend, experiment
 from fsjax.engine.devices import get_program
-from fsjax.engine.loop import Schedule
+from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
 from fsjax.kernels import attention, precision, sizing
 from fsjax.methods.deep_svdd import DeepSVDD

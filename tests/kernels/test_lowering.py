@@ -10,7 +10,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from fsjax.calibration import conformal
 from fsjax.engine import loop
 from fsjax.engine.devices import Program
-from fsjax.engine.loop import Schedule
+from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
 from fsjax.engine.streaming import BlockLoop
 from fsjax.methods.deep_svdd import DeepSVDD
@@ -21,7 +21,7 @@ from fsjax.methods.memory import Memory
 from fsjax.methods.neutral import NeuTraLADMethod
 from fsjax.methods.patch_memory import PatchMemory
 from fsjax.pipeline.apply import Params, apply_unexplained
-from fsjax.pipeline.features import Features
+from fsjax.pipeline.extractor import Extractor
 from tests.helpers import make_batch
 
 # The platform, the compute capability, the lowering target, and the type that "auto" selects.
@@ -67,7 +67,7 @@ def build_abstract_params(method, x):
 
 
 def test_the_photo_backbones_use_16_bits_channels_last_and_one_scanned_block(device):
-    features, x = Features("resnet18+dinov2", 280), jax.ShapeDtypeStruct((4, 448, 448, 3), "u1")
+    features, x = Extractor("resnet18+dinov2", 280), jax.ShapeDtypeStruct((4, 448, 448, 3), "u1")
     variables = jax.eval_shape(features.network.init, jax.random.key(0), x)
     text, half = lower(device, features.extract, variables, x), get_feature_type(device)
     convolutions = find_operations(text, "convolution")

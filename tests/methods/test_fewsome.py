@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fsjax import FewSOME, InputError
-from fsjax.engine.loop import Schedule
+from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
 from fsjax.methods.fewsome import FewSOMEMethod
 from fsjax.networks import weights

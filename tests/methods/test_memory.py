@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from fsjax.engine.loop import Schedule
+from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
 from fsjax.kernels.top_k import find_top_k_indices
 from fsjax.methods.fewsome import FewSOMEMethod

@@ -114,6 +114,6 @@ def test_a_saved_model_scores_with_the_feature_program_that_its_fit_compiled(
 ):
     detector = fsjax.Detector().fit(sample.x_train[:20])
     detector.save(tmp_path / "model")
-    monkeypatch.delattr("fsjax.pipeline.features.Features.extract")  # A new trace would need it.
+    monkeypatch.delattr("fsjax.pipeline.extractor.Extractor.extract")  # A new trace would need it.
     scores = fsjax.load(tmp_path / "model").decision_function(sample.x_test[:20])
     assert len(set(scores)) == 20

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Final, Self
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -15,9 +15,9 @@ from fsjax.io.images import Pixels
 from fsjax.serialization.schema import Stored
 
 # What stands in for all that is outside the region.
-MASKED_PIXEL_VALUE = 127
+MASKED_PIXEL_VALUE: Final = 127
 # Sides that differ by less than this factor do not show which way up an image is.
-MIN_ORIENTED_ASPECT = 1.1
+MIN_ORIENTED_ASPECT: Final = 1.1
 ASPECT_TOLERANCE = 0.02
 
 Mask = Bool[np.ndarray, "rows columns"]

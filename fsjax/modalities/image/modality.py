@@ -178,7 +178,7 @@ class ImageModality(Modality, tag="images"):
         return CalibrationConfig(
             has_heatmaps=True,
             outlier_exponent=2.5,  # Features of bounded length give scores without a long tail.
-            min_outlier_share=0.2,  # An outlier is then a defect, and there may be several.
+            min_outlier_fraction=0.2,  # An outlier is then a defect, and there may be several.
             trims_by_isolation=False,
             # Libraries that shrink an image round a few pixels in a thousand differently.
             rounding_error=0.0 if self.original == (self.height, self.width) else 0.1,

@@ -1,6 +1,6 @@
 """What is usual on one machine: each channel's level, scale, cycle and drift."""
 
-from typing import Any, Self
+from typing import Any, Final, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -12,21 +12,22 @@ from fsjax.modalities.standardizer import Standardizer
 from fsjax.serialization.schema import Stored
 
 # Drift is measured by the median of each block of this many rows.
-DRIFT_BLOCK_ROWS = 64
-# A median has jumped if it is off by so many deviations, or this much more than any normal one.
+DRIFT_BLOCK_ROWS: Final = 64
+# A median has jumped if it is off by this many deviations, or this much more than any normal one.
 JUMP_DEVIATIONS, JUMP_MARGIN = 4.0, 0.5
 # In a log, a change in a constant channel counts as this many standard deviations.
 CONSTANT_CHANGE_DEVIATIONS = 3.0
-# But a measurement that never varied is taken to be steady to this share of its value.
+# But a measurement that never varied is taken to be steady to this fraction of its value.
 CONSTANT_RELATIVE_TOLERANCE = 0.02
 # A channel has dropped out after more empty rows than this, and this multiple of any normal run.
-MAX_MISSING_ROWS, MISSING_MARGIN = 5, 3
+MAX_MISSING_ROWS: Final = 5
+MISSING_MARGIN = 3
 
 
 class Baseline(Stored):
     standardizer: Standardizer = field(name="standardiser")
     cycles: Cycles | None = field(name="cycles", default=None)
-    # Of the blocks' standardised medians: their median, their deviation, and what is a jump.
+    # The median and the deviation of the blocks' standardised medians, and the size of a jump.
     drift_statistics: Any = field(name="wander", default=None)
     band: Any = field(name="band", default=None)  # The 1st and 99th percentiles, less any cycle.
     coupling: Coupling | None = field(name="coupling", default=None)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from fsjax.io.dates import DAY
 from fsjax.modalities.log import tracking
 from fsjax.modalities.log.baseline import count_missing_rows
-from fsjax.modalities.log.ordered import MachineRows
+from fsjax.modalities.log.ordering import MachineRows
 from fsjax.modalities.log.tracking import Event, EventTracker, Rules, ScoredRows
 
 COLUMNS = ("start", "end", "peak", "p_value", "channels", "peak_at", "rows", "kind")

@@ -1,8 +1,8 @@
-"""Logs of (time, tag, value). Each tag is a channel, and a row gets its time step's score."""
+"""The pivot step, for logs of (time, tag, value): each tag becomes a channel."""
 
 import functools
 import warnings
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,7 @@ from fsjax.io import cells, sentinels
 from fsjax.io.tables import Part, TableSource
 from fsjax.modalities.base import Options
 from fsjax.modalities.log import counters, row_ordering, series_keys, time_axis
-from fsjax.modalities.log.modality import LogModality
-from fsjax.modalities.log.ordered import MachineRows, Rows, StreamStates
+from fsjax.modalities.log.ordering import Counters, MachineRows, Rows, StreamStates, build_run
 from fsjax.modalities.log.row_ordering import RowOrdering
 from fsjax.modalities.log.stream_state import StreamState
 from fsjax.modalities.log.time_axis import RowStamps, TimeAxis
@@ -29,7 +28,7 @@ from fsjax.modalities.table.columns import (
     UnusedReason,
     compute_span,
 )
-from fsjax.modalities.table.modality import expand_numbers, hash_numbers
+from fsjax.modalities.table.parsing import expand_numbers
 from fsjax.serialization.schema import Stored
 
 MAX_CHANNELS, MAX_KEYS = 256, 4
@@ -67,121 +66,105 @@ class Pivot(Stored):
         return wide
 
 
-class LongLogModality(LogModality, tag="long_log", kw_only=True):
-    """Its `columns` are the channels."""
+def fit_pivot(
+    columns: list[AnyColumn], source: TableSource, options: Options
+) -> tuple[RowOrdering, Pivot, int] | None:
+    """Recognises long format: one measurement, and keys that tell its series apart.
 
-    pivot: Pivot = field(name="pivot")
+    Returns:
+        The ordering with a column for each channel, the pivot, and the number of time steps. For
+        any other source, None.
+    """
+    rows = source.load_all()
+    measured = [
+        (position, column)
+        for position, column in enumerate(columns)
+        if type(column) in (NumberColumn, CounterColumn) and rows.get_column(position).nunique() > 1
+    ]
+    if len(measured) != 1 or not (axis := row_ordering.infer_time_axis(columns, source, options)):
+        return None
+    ((position, value),) = measured
+    assert isinstance(value, NumberColumn)
+    by = source.columns[source.require_column(options.by)] if options.by else None
+    values = value.encode(source, rows, position)[:, 0]
+    keys = _infer_keys(columns, source, options, values, axis, by)
+    by = by or next((key for key in keys if name_hints.MACHINE.search(key)), None)
+    if not (keys := [key for key in keys if key != by]):
+        return None
+    labels = _read_labels(source, rows, keys)
+    stamps = row_ordering.read_row_stamps(source, rows, axis, by)
+    counts = labels.value_counts()
+    known = sorted(counts.index[counts >= series_keys.MIN_SERIES_ROWS])
+    if len(known) > MAX_CHANNELS:
+        return None
+    channels = pd.Index(known).get_indexer(labels)
+    names = _read_labels(
+        source,
+        rows.take_rows(np.unique(channels, return_index=True)[1][-len(known) :]),
+        keys,
+        False,
+    )
+    axis, pivot, fitted = _fit_channels(axis, stamps, channels, values, list(names), value)
+    pivot = structs.replace(pivot, keys=keys, labels=known)
+    step_count = len(np.unique(stamps.elapsed // axis.step))
+    return RowOrdering(fitted, axis, by), pivot, step_count
 
-    @classmethod
-    def detect_and_fit(
-        cls, columns: list[AnyColumn], source: TableSource, options: Options
-    ) -> Self | None:
-        """Returns None unless the source has one measurement, and keys that tell series apart."""
-        rows = source.load_all()
-        measured = [
-            (position, column)
-            for position, column in enumerate(columns)
-            if type(column) in (NumberColumn, CounterColumn)
-            and rows.get_column(position).nunique() > 1
-        ]
-        if len(measured) != 1 or not (
-            axis := row_ordering.infer_time_axis(columns, source, options)
-        ):
-            return None
-        ((position, value),) = measured
-        assert isinstance(value, NumberColumn)
-        by = source.columns[source.require_column(options.by)] if options.by else None
-        values = value.encode(source, rows, position)[:, 0]
-        keys = _infer_keys(columns, source, options, values, axis, by)
-        by = by or next((key for key in keys if name_hints.MACHINE.search(key)), None)
-        if not (keys := [key for key in keys if key != by]):
-            return None
-        labels = _read_labels(source, rows, keys)
-        stamps = row_ordering.read_row_stamps(source, rows, axis, by)
-        counts = labels.value_counts()
-        known = sorted(counts.index[counts >= series_keys.MIN_SERIES_ROWS])
-        if len(known) > MAX_CHANNELS:
-            return None
-        channels = pd.Index(known).get_indexer(labels)
-        names = _read_labels(
-            source,
-            rows.take_rows(np.unique(channels, return_index=True)[1][-len(known) :]),
-            keys,
-            False,
+
+def pivot_rows(
+    pivot: Pivot,
+    source: TableSource,
+    found: RowOrdering,
+    counter_columns: Counters,
+    states: StreamStates | None,
+) -> list[MachineRows]:
+    """Returns each machine's time steps, as `order_rows` does for a wide log.
+
+    Live, a step is complete only once the next begins, so a row gets the previous step.
+    """
+    columns, axis, by = found
+    assert axis is not None
+    readings, stamps = read_readings(pivot, source, axis, by)
+    live, states, runs = states is not None, {} if states is None else states, []
+    for machine, files in time_axis.group_rows_by_machine(stamps, sort=not live).items():
+        rows, state = np.concatenate(files), states.setdefault(machine, StreamState())
+        selected = readings[rows]
+        selected[:, 0] = np.rint((stamps.elapsed[rows] - pivot.origin) / axis.step)
+        selected[:, 1] = np.nan_to_num(stamps.wall[rows] - stamps.elapsed[rows])
+        selected, steps, positions = (
+            _assign_live_steps(selected, state) if live else _assign_steps(selected)
         )
-        axis, pivot, fitted = _fit_channels(axis, stamps, channels, values, list(names), value)
-        pivot = structs.replace(pivot, keys=keys, labels=known)
-        step_count = len(np.unique(stamps.elapsed // axis.step))
-        return cls.from_window(
-            RowOrdering(fitted, axis, by), source, options, step_count, pivot=pivot
-        )
+        elapsed = pivot.origin + steps * axis.step
+        by_step = np.argsort(selected[:, 0], kind="stable")
+        firsts = np.searchsorted(selected[by_step, 0], steps).clip(max=len(selected) - 1)
+        leads = selected[by_step[firsts], 1]
+        raw = expand_numbers(columns, pivot.spread_readings(selected, steps))
+        first_members = np.zeros(len(steps), int)
+        first_members[positions[::-1]] = rows[::-1]
+        wall = elapsed + leads if axis.dates else np.nan * elapsed
+        run = build_run(machine, first_members, raw, (elapsed, wall), state, axis, counter_columns)
+        runs.append(run._replace(members=rows, member_positions=positions))
+    return runs
 
-    def split_by_machine(
-        self, source: TableSource, states: StreamStates | None = None
-    ) -> list[MachineRows]:
-        """Live, a step is complete only once the next begins, so a row gets the previous step."""
-        assert self.axis is not None
-        readings, stamps = self._read_readings(source)
-        live, states, runs = states is not None, {} if states is None else states, []
-        for machine, files in time_axis.group_rows_by_machine(stamps, sort=not live).items():
-            rows, state = np.concatenate(files), states.setdefault(machine, StreamState())
-            selected = readings[rows]
-            selected[:, 0] = np.rint((stamps.elapsed[rows] - self.pivot.origin) / self.axis.step)
-            selected[:, 1] = np.nan_to_num(stamps.wall[rows] - stamps.elapsed[rows])
-            selected, steps, positions = (
-                _assign_live_steps(selected, state) if live else _assign_steps(selected)
-            )
-            elapsed = self.pivot.origin + steps * self.axis.step
-            by_step = np.argsort(selected[:, 0], kind="stable")
-            firsts = np.searchsorted(selected[by_step, 0], steps).clip(max=len(selected) - 1)
-            leads = selected[by_step[firsts], 1]
-            raw = expand_numbers(self.columns, self.pivot.spread_readings(selected, steps))
-            first_members = np.zeros(len(steps), int)
-            first_members[positions[::-1]] = rows[::-1]
-            wall = elapsed + leads if self.axis.dates else np.nan * elapsed
-            run = self._build_run(machine, first_members, raw, elapsed, wall, state)
-            runs.append(run._replace(members=rows, member_positions=positions))
-        return runs
 
-    def describe_columns(self) -> dict[str, str]:
-        keys = dict.fromkeys(self.pivot.keys, f"names the channel ({len(self.columns):,})")
-        return keys | {self.pivot.value.name: "the channels' values"} | super().describe_columns()
-
-    def count_steps(self, row_count: int) -> int:
-        return max(1, row_count // len(self.columns))
-
-    def list_source_names(self) -> list[str]:
-        return [*self.pivot.keys, self.pivot.value.name]
-
-    def uses_column(self, source: TableSource, column: str) -> bool:
-        return source.require_column(column) in map(source.find_column, self.list_source_names())
-
-    def set_report_examples(self, source: TableSource) -> Self:
-        return self
-
-    def extend_vocabulary(self, source: TableSource) -> Self:
-        return self._add_baselines(source)
-
-    def _hash_values(self, source: TableSource) -> np.ndarray:
-        return hash_numbers(self._read_readings(source)[0])
-
-    def _read_readings(self, source: TableSource) -> tuple[Readings, RowStamps]:
-        source.resolve_decimal_mark([position := source.require_column(self.pivot.value.name)])
-        readings, stamps = [], []
-        for part in source.iterate_parts():
-            labels = _read_labels(source, part, self.pivot.keys)
-            channels = pd.Index(self.pivot.labels).get_indexer(labels)
-            if len(unknown := labels[channels < 0].unique()):
-                message = f"{KEY_SEPARATOR.join(self.pivot.keys)} {unknown[0]!r} is not a channel"
-                warnings.warn(f"{message} of the model, so its values are not judged", stacklevel=2)
-            values = self.pivot.value.encode(source, part, position)[:, 0]
-            readings.append(np.c_[np.zeros((len(values), 2)), channels, values])
-            stamps.append(row_ordering.read_row_stamps(source, part, self.axis, self.by))
-            assert self.axis is not None
-            is_untimed = ~np.isfinite(stamps[-1].elapsed)
-            if is_untimed.all() and (time := source.find_column(self.axis.name)) is not None:
-                source.reject_rows(part, time, is_untimed, "is not a time")
-        return np.concatenate(readings), RowStamps.concatenate(stamps)
+def read_readings(
+    pivot: Pivot, source: TableSource, axis: TimeAxis, by: str | None
+) -> tuple[Readings, RowStamps]:
+    position = source.require_column(pivot.value.name)
+    source = source.with_decimal_mark([position])
+    readings, stamps = [], []
+    for part in source.iterate_parts():
+        labels = _read_labels(source, part, pivot.keys)
+        channels = pd.Index(pivot.labels).get_indexer(labels)
+        if len(unknown := labels[channels < 0].unique()):
+            message = f"{KEY_SEPARATOR.join(pivot.keys)} {unknown[0]!r} is not a channel"
+            warnings.warn(f"{message} of the model, so its values are not judged", stacklevel=2)
+        values = pivot.value.encode(source, part, position)[:, 0]
+        readings.append(np.c_[np.zeros((len(values), 2)), channels, values])
+        stamps.append(row_ordering.read_row_stamps(source, part, axis, by))
+        is_untimed = ~np.isfinite(stamps[-1].elapsed)
+        if is_untimed.all() and (time := source.find_column(axis.name)) is not None:
+            source.reject_rows(part, time, is_untimed, "is not a time")
+    return np.concatenate(readings), RowStamps.concatenate(stamps)
 
 
 def _assign_steps(readings: Readings) -> tuple[Readings, np.ndarray, Rows]:

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 from msgspec import field, structs
 
 from fsjax.errors import InputError
@@ -15,67 +14,99 @@ from fsjax.modalities import reasons
 from fsjax.modalities.base import (
     CalibrationConfig,
     EncodedBatch,
-    Examples,
     Explanations,
     Illustration,
     Options,
     ScoredInputs,
     TrainingSet,
 )
-from fsjax.modalities.log import time_axis, windows
+from fsjax.modalities.log import long_format, row_ordering, time_axis, windows
 from fsjax.modalities.log.baseline import Baseline
 from fsjax.modalities.log.coupling import Dependencies
-from fsjax.modalities.log.ordered import MachineRows, OrderedModality, Reader, Rows
+from fsjax.modalities.log.long_format import Pivot
+from fsjax.modalities.log.ordering import MachineRows, Reader, Rows, StreamStates
 from fsjax.modalities.log.row_ordering import RowOrdering
-from fsjax.modalities.log.stream_state import STALE_DRIFT, Signal
+from fsjax.modalities.log.sequential import SequentialModality
+from fsjax.modalities.log.stream_state import STALE_DRIFT, Signal, SignalRules
 from fsjax.modalities.log.windows import Windows
+from fsjax.modalities.table.columns import AnyColumn
+from fsjax.modalities.table.parsing import hash_numbers
 from fsjax.modalities.table.relations import format_alternatives
 
-# What "auto" is at many scales and at one, if the normal log is at least so many times as long.
+# The window "auto" at many scales and at one, if the normal log holds `MIN_WINDOWS_PER_LOG` of them.
 AUTO_WINDOW, AUTO_RAW_WINDOW, MIN_WINDOWS_PER_LOG = 128, 32, 4
 # A raw window is averaged down to this many steps.
 MAX_RAW_STEPS = 128
-# A log changes, so a row is calibrated on none within this share of the normal log from it.
+# A log changes, so a row is calibrated on none within this fraction of the normal log from it.
 CALIBRATION_MARGIN_SHARE = 1 / 8
-# A stretch of so many rows is a copy if it came before. More copies than this are a true cycle.
+# A stretch of this many rows is a copy if it came before. More copies than this are a true cycle.
 MIN_DUPLICATED_ROWS, MAX_DUPLICATE_COUNT = 32, 5
-# The median of at least so many intervals between rows, and live of the latest so many, must be
+# The median of at least `MIN_INTERVAL_COUNT` intervals (live, of the most recent ones) must be
 # within this factor of the fitted one.
 MIN_INTERVAL_COUNT, RECENT_INTERVAL_COUNT, MAX_INTERVAL_RATIO = 20, 128, 1.4
 
 
-class LogModality(OrderedModality, tag="log"):
-    window: int = field(name="window")
-    steps: int = field(name="steps")  # Of a raw window, or 0 for descriptions at many scales.
+class LogModality(SequentialModality, tag="log"):
+    """Rows that pass the steps parse, pivot (in long format), order, standardise and window.
 
+    Attributes:
+        window: The longest window, in rows.
+        steps: The length that a raw window is averaged down to, or 0 for descriptors at several
+            window lengths.
+        rules: How the standardised rows become an unbroken signal.
+        dependencies: The channels that follow others.
+        pivot: For a log in long format. `columns` then holds its channels, and a row gets the
+            score of its time step.
+    """
+
+    window: int = field(name="window")
+    steps: int = field(name="steps")
+    rules: SignalRules = field(name="rules", default_factory=SignalRules)
     dependencies: Dependencies = field(name="dependencies", default_factory=list)
+    pivot: Pivot | None = field(name="pivot", default=None)
 
     kind: ClassVar = "series"
 
     @classmethod
-    def from_window(
-        cls,
-        found: RowOrdering,
-        source: TableSource,
-        options: Options,
-        row_count: int = 0,
-        **fields: Any,
-    ) -> Self:
-        """`row_count` is one machine's, if the source's is not. `own` are a subclass's fields."""
-        window: Any = options.window
-        if window == "auto":
-            names = (
-                source.load_all().get_column(source.require_column(found.by)) if found.by else None
-            )
-            run_count = max(1 if names is None else names.nunique(), len(source.get_file_starts()))
-            longest = AUTO_WINDOW if options.scales else AUTO_RAW_WINDOW
-            window = np.clip(
-                (row_count or len(source) / run_count) / MIN_WINDOWS_PER_LOG, 2, longest
-            )
-        elif isinstance(window, str):
-            window = time_axis.convert_duration_to_rows(window, found.axis)
+    def from_columns(cls, columns: list[AnyColumn], source: TableSource, options: Options) -> Self:
+        """Fits a log in long or in wide format."""
+        if pivoted := long_format.fit_pivot(columns, source, options):
+            found, pivot, row_count = pivoted
+            window = _resolve_window(options, found, row_count)
+        else:
+            found, pivot = row_ordering.infer_row_ordering(columns, source, options), None
+            window = _resolve_window(options, found, len(source) / _count_runs(found, source))
         steps = 0 if options.scales else min(window, MAX_RAW_STEPS)
-        return cls.from_ordering(found, source, options, window=int(window), steps=steps, **fields)
+        return cls.from_ordering(found, source, window=window, steps=steps, pivot=pivot)
+
+    def split_by_machine(
+        self, source: TableSource, states: StreamStates | None = None
+    ) -> list[MachineRows]:
+        if not self.pivot:
+            return super().split_by_machine(source, states)
+        found = RowOrdering(self.columns, self.axis, self.by)
+        return long_format.pivot_rows(self.pivot, source, found, self.counters, states)
+
+    def hash_values(self, source: TableSource) -> np.ndarray:
+        if not (self.pivot and self.axis):
+            return super().hash_values(source)
+        return hash_numbers(long_format.read_readings(self.pivot, source, self.axis, self.by)[0])
+
+    def list_source_names(self) -> list[str]:
+        return (
+            [*self.pivot.keys, self.pivot.value.name] if self.pivot else super().list_source_names()
+        )
+
+    def uses_column(self, source: TableSource, column: str) -> bool:
+        if not self.pivot:
+            return super().uses_column(source, column)
+        return source.require_column(column) in map(source.find_column, self.list_source_names())
+
+    def set_report_examples(self, source: TableSource) -> Self:
+        return self if self.pivot else super().set_report_examples(source)
+
+    def extend_vocabulary(self, source: TableSource) -> Self:
+        return self._add_baselines(source) if self.pivot else super().extend_vocabulary(source)
 
     @property
     def example_shape(self) -> tuple[int, ...]:
@@ -89,8 +120,7 @@ class LogModality(OrderedModality, tag="log"):
     @property
     def owners(self) -> Rows:
         """Gaps are interpolated, and so have no flags."""
-        owners = super().owners
-        return owners[: len(owners) - len(self.gapped)] if self._repairs_signal else owners
+        return self.number_owners if self._repairs_signal else super().owners
 
     def sample_training_set(self, source: TableSource, limit: int, seed: int) -> TrainingSet:
         """Samples one row from each of `limit` equal strides of the rows with a whole window."""
@@ -141,24 +171,28 @@ class LogModality(OrderedModality, tag="log"):
 
     def get_calibration_config(self) -> CalibrationConfig:
         # A fault in a normal log spoils every window that overlaps it.
-        return CalibrationConfig(screening_method=("series_memory", {}), min_outlier_share=0.2)
+        return CalibrationConfig(screening_method=("series_memory", {}), min_outlier_fraction=0.2)
 
     def set_dependencies(self, dependencies: Dependencies, runs: list[MachineRows]) -> Self:
         """Returns the modality with these, and with baselines fitted again on the same `runs`."""
         coupled = structs.replace(self, dependencies=dependencies)
         measured = np.array([flag for column in self.columns for flag in column.measured])
-        baselines = {run.machine: coupled._fit_baseline(run, measured) for run in runs}
+        baselines = {run.machine: coupled.fit_baseline(run, measured) for run in runs}
         return structs.replace(coupled, baselines=baselines)
 
     def count_steps(self, row_count: int) -> int:
-        """Returns about how many time steps so many of the source's rows make."""
-        return row_count
+        """Returns about how many time steps `row_count` rows of the source make."""
+        return max(1, row_count // len(self.columns)) if self.pivot else row_count
 
     def get_event_radius(self) -> int:
         return 2 * self.window
 
     def describe_columns(self) -> dict[str, str]:
-        decided = super().describe_columns()
+        decided = {}
+        if self.pivot:
+            decided = dict.fromkeys(self.pivot.keys, f"names the channel ({len(self.columns):,})")
+            decided[self.pivot.value.name] = "the channels' values"
+        decided |= super().describe_columns()
         for cycles in filter(None, (baseline.cycles for baseline in self.baselines.values())):
             for column in (self.columns[owner] for owner in self.owners[cycles.channels]):
                 decided[column.name] = f"{column}, against its usual value at that time"
@@ -167,20 +201,14 @@ class LogModality(OrderedModality, tag="log"):
             decided[target] += f", given {format_alternatives(list(dict.fromkeys(drivers)), 'and')}"
         return decided
 
-    def estimate_recurrence_probability(self, distinct: Examples) -> Float[np.ndarray, " n"]:
-        return np.zeros(len(distinct))
-
-    def select_category_codes(self, examples: Examples) -> Float[np.ndarray, "n codes"]:
-        return np.zeros((len(examples), 0))
-
     @property
     def _repairs_signal(self) -> bool:
         """Whether gaps and drift are seen to, which takes a baseline that has measured them."""
         return all(baseline.drift_statistics is not None for baseline in self.baselines.values())
 
-    def _fit_baseline(self, run: MachineRows, measured: np.ndarray) -> Baseline:
+    def fit_baseline(self, run: MachineRows, measured: np.ndarray) -> Baseline:
         if not self._repairs_signal:
-            return super()._fit_baseline(run, measured)
+            return Baseline.fit_rows(run.values, measured)
         is_new_row = run.steps > 0
         step = self.axis.step if self.axis else 1.0
         values, wall = run.values[is_new_row], run.wall[is_new_row]
@@ -208,14 +236,14 @@ class LogModality(OrderedModality, tag="log"):
                 f"resample it to {fitted}, or fit on rows at this interval"
             )
 
-    def _build_machine_reader(self, run: MachineRows, live: bool) -> Reader:
+    def build_reader(self, run: MachineRows, live: bool) -> Reader:
         baseline, even = self.select_baseline(run, live), bool(self.axis and self.axis.even)
         self._check_interval(run, baseline)
         values = baseline.standardize(run.values, run.wall)
         if self._repairs_signal:
             drifted = np.abs(run.state.offset).max() >= STALE_DRIFT
             signal = run.state.build_signal(
-                values, run.steps, baseline, self.gapped, even, self.window, live
+                values, run.steps, baseline, self.rules, self.gapped, even, self.window, live
             )
             if not drifted and (drift := np.abs(run.state.offset)).max() >= STALE_DRIFT:
                 where = f" of {self.by} {run.machine!r}" if self.by else ""
@@ -227,15 +255,32 @@ class LogModality(OrderedModality, tag="log"):
                 )
         else:
             signal = run.state.build_raw_signal(
-                self._encode_missing(values, baseline.standardizer), self.window, live
+                self.encode_missing(values, baseline.standardizer), self.window, live
             )
-        cut = Windows(signal, self.window)
+        cut = Windows(signal, self.window, self.rules.deviation_floor)
         if not self.steps:
             return lambda positions: (cut.describe(positions), None)
         return lambda positions: (
             cut.extract_raw(positions, self.steps),
             _build_incomplete_window_mask(signal, positions, self.window) if live else None,
         )
+
+
+def _resolve_window(options: Options, found: RowOrdering, run_length: float) -> int:
+    """Converts `options.window` to rows. `run_length` is the typical length of one machine's run."""
+    if options.window == "auto":
+        longest = AUTO_WINDOW if options.scales else AUTO_RAW_WINDOW
+        return int(np.clip(run_length / MIN_WINDOWS_PER_LOG, 2, longest))
+    if isinstance(options.window, str):
+        return int(time_axis.convert_duration_to_rows(options.window, found.axis))
+    return int(options.window)
+
+
+def _count_runs(found: RowOrdering, source: TableSource) -> int:
+    """Returns the number of machines or of files, whichever is larger."""
+    rows = source.load_all()
+    machine_count = rows.get_column(source.require_column(found.by)).nunique() if found.by else 1
+    return max(machine_count, len(source.get_file_starts()))
 
 
 def _list_intervals(run: MachineRows) -> np.ndarray:

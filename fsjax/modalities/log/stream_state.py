@@ -1,7 +1,7 @@
 """One machine's rows in time order, made into an unbroken signal. The past is all that it keeps."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -11,18 +11,38 @@ from fsjax.modalities.log import counters
 from fsjax.modalities.log.baseline import DRIFT_BLOCK_ROWS, Baseline, count_missing_rows
 from fsjax.modalities.log.cycles import Seconds, Values
 from fsjax.modalities.log.time_axis import TimeAxis
-from fsjax.modalities.standardizer import COMPRESSION_SCALE, MISSING_VALUE
 from fsjax.modalities.table.columns import CounterColumn
 from fsjax.serialization.schema import Stored
 
-MAX_INTERPOLATED_ROWS = 16
-# For each of the normal blocks' deviations that a block's median is off, the offset moves by this
-# many standard deviations, and by at most this share. After a jump it rests for so many blocks.
-DRIFT_RATE, MAX_DRIFT_GAIN, JUMP_COOLDOWN_BLOCKS = 0.04, 0.25, 8
-# In standard deviations: drift from which a model is stale, and past which it is not followed.
-STALE_DRIFT, MAX_DRIFT = 3.0, 6.0
+# A model is stale once a channel has drifted by this many standard deviations.
+STALE_DRIFT = 3.0
 # Multiples of this add up exactly, so a window's sums do not depend on where they began.
-RESOLUTION = 2.0**-10
+RESOLUTION: Final = 2.0**-10
+
+
+class SignalRules(Stored):
+    """How standardised rows become an evenly spaced signal. They are stored with a log's model.
+
+    Attributes:
+        max_interpolated_rows: A longer gap between two rows counts as this many steps.
+        drift_rate: For each normal deviation of the block medians that a block's median is off,
+            the offset moves by this many standard deviations.
+        max_drift_gain: The offset moves by at most this fraction of the difference.
+        jump_cooldown_blocks: After a jump, the offset rests for this many blocks.
+        max_drift: Drift is not followed past this many standard deviations.
+        compression_scale: Beyond about this many standard deviations, values grow as a logarithm.
+        dropout_value: The value of a channel that has been empty for too long.
+        deviation_floor: Keeps the noise of a flat channel from being magnified into a shape.
+    """
+
+    max_interpolated_rows: int = field(name="max_interpolated_rows", default=16)
+    drift_rate: float = field(name="drift_rate", default=0.04)
+    max_drift_gain: float = field(name="max_drift_gain", default=0.25)
+    jump_cooldown_blocks: int = field(name="jump_cooldown_blocks", default=8)
+    max_drift: float = field(name="max_drift", default=6.0)
+    compression_scale: float = field(name="compression_scale", default=3.0)
+    dropout_value: float = field(name="dropout_value", default=10.0)
+    deviation_floor: float = field(name="deviation_floor", default=0.2)
 
 
 class Signal(NamedTuple):
@@ -89,7 +109,7 @@ class StreamState(Stored):
             np.full((3, len(channels)), np.nan) if self.totals is None else self.totals
         )
         readings = np.vstack([last, raw[:, channels]])
-        # A break is so many steps that no increment spans it.
+        # A break counts as enough steps that no increment spans it.
         clock = np.r_[
             0, np.minimum(steps if even else np.where(np.isinf(steps), steps, 1), 1e9).cumsum()
         ]
@@ -116,6 +136,7 @@ class StreamState(Stored):
         values: Values,
         steps: Float[np.ndarray, " rows"],
         baseline: Baseline,
+        rules: SignalRules,
         gapped: Int[np.ndarray, " gapped"],
         even: bool,
         window: int,
@@ -124,18 +145,19 @@ class StreamState(Stored):
         """Builds an evenly spaced signal of standardised values. `live` uses no later row."""
         is_new_row = steps > 0
         values, steps, empty_rows = values[is_new_row], steps[is_new_row], values[:0]
-        values = COMPRESSION_SCALE * np.arcsinh(
-            self._remove_drift(values, baseline) / COMPRESSION_SCALE
-        )
+        values = self._remove_drift(values, baseline, rules)
+        values = rules.compression_scale * np.arcsinh(values / rules.compression_scale)
         history = empty_rows if self.history is None else self.history
-        values = self._mark_dropouts(values, baseline.get_missing_limits(gapped))
+        values = self._mark_dropouts(
+            values, baseline.get_missing_limits(gapped), rules.dropout_value
+        )
         if live:
             values = np.nan_to_num(
                 _fill_forward(np.vstack([history[-1:], values]))[len(history[-1:]) :]
             )
         broken = np.isinf(steps)
         advances = np.where(
-            broken | (not even), 1, steps.round().clip(1, MAX_INTERPOLATED_ROWS)
+            broken | (not even), 1, steps.round().clip(1, rules.max_interpolated_rows)
         ).astype(int)
         positions = np.r_[len(history) - 1, len(history) - 1 + advances.cumsum()]
         signal = np.full((positions[-1] + 1, values.shape[1]), np.nan, np.float32)
@@ -163,7 +185,7 @@ class StreamState(Stored):
             signal, positions, 0 * positions, positions + 1 if live else 0 * positions + len(signal)
         )
 
-    def _remove_drift(self, values: Values, baseline: Baseline) -> Values:
+    def _remove_drift(self, values: Values, baseline: Baseline, rules: SignalRules) -> Values:
         """Follows a level that creeps. One that jumps is a fault, and stays one."""
         level, deviation, gate = baseline.drift_statistics
         pending_count = 0 if self.block is None else len(self.block)
@@ -171,29 +193,33 @@ class StreamState(Stored):
         full = len(rows) // DRIFT_BLOCK_ROWS * DRIFT_BLOCK_ROWS
         offsets = [self.offset + np.zeros(len(level))]
         if full:
-            gain = np.minimum(DRIFT_RATE / np.maximum(deviation, 1e-9), MAX_DRIFT_GAIN)
-            with warnings.catch_warnings(action="ignore"):  # Of a block with no values.
+            gain = np.minimum(rules.drift_rate / np.maximum(deviation, 1e-9), rules.max_drift_gain)
+            with warnings.catch_warnings(action="ignore"):  # A block may have no values.
                 medians = np.nanmedian(rows[:full].reshape(-1, DRIFT_BLOCK_ROWS, len(level)), 1)
             for median in medians - level:
                 distances = median - offsets[-1]
                 self.cooldown = np.where(
-                    abs(distances) < gate, np.maximum(self.cooldown - 1, 0), JUMP_COOLDOWN_BLOCKS
+                    abs(distances) < gate,
+                    np.maximum(self.cooldown - 1, 0),
+                    rules.jump_cooldown_blocks,
                 )
                 moved = offsets[-1] + np.where(self.cooldown, 0, gain * distances)
-                offsets.append(moved.clip(-MAX_DRIFT, MAX_DRIFT))
+                offsets.append(moved.clip(-rules.max_drift, rules.max_drift))
         self.offset, self.block = offsets[-1], rows[full:].copy()
         return (
             values
             - np.array(offsets, np.float32)[np.arange(pending_count, len(rows)) // DRIFT_BLOCK_ROWS]
         )
 
-    def _mark_dropouts(self, values: Values, limits: Float[np.ndarray, " channels"]) -> Values:
+    def _mark_dropouts(
+        self, values: Values, limits: Float[np.ndarray, " channels"], dropout_value: float
+    ) -> Values:
         if not np.isnan(values).any():
             self.empty = None if len(values) else self.empty
             return values
         counts = count_missing_rows(values, self.empty)
         self.empty = counts[-1].copy()
-        return np.where(counts > limits, MISSING_VALUE, values)
+        return np.where(counts > limits, dropout_value, values)
 
 
 def _fill_forward(values: Values) -> Values:

@@ -1,7 +1,7 @@
 """When each row of a log was recorded, and on which machine."""
 
 import re
-from typing import NamedTuple, Self
+from typing import Final, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ MIN_REGULAR_STEP_SHARE = 0.8
 # An outage is longer than a recurring pause by this factor.
 OUTAGE_MARGIN = 1.5
 # From 1970. Dates beyond are placeholders, such as the year 9999, that no plot can show.
-MAX_SECONDS = 9e9
+MAX_SECONDS: Final = 9e9
 
 Seconds = Float[np.ndarray, " rows"]
 

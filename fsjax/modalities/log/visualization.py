@@ -8,7 +8,7 @@ from jaxtyping import Float
 from fsjax.modalities import plots, reasons
 from fsjax.modalities.base import Illustration, ScoredInputs
 from fsjax.modalities.log import events
-from fsjax.modalities.log.ordered import MachineRows
+from fsjax.modalities.log.ordering import MachineRows
 from fsjax.modalities.log.time_axis import to_wall_datetimes
 
 MAX_PLOTTED_MACHINES = 4
@@ -55,7 +55,7 @@ def illustrate_log(
             modality,
             run,
             spaced,
-            reasons.get_top_attributions(blames[is_in_run | ~is_in_run.any()].sum(0), least=0),
+            reasons.get_top_attributions(blames[is_in_run | ~is_in_run.any()].sum(0), minimum=0),
         )
         # The highest score between two drawn rows, so that no short alarm falls between them.
         peaks = np.fmax.reduceat(scored_inputs.scores[run.rows], spaced)

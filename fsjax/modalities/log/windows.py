@@ -1,16 +1,17 @@
 """Windows of a signal as examples, each in a time that does not depend on its length."""
 
+from typing import Final
+
 import numpy as np
 from jaxtyping import Float, Int
 
 from fsjax.modalities.log.stream_state import Signal
 
-# Mean, deviation, greatest, least, mean step and greatest step.
-STATISTIC_COUNT = 6
+# The statistics are the mean, deviation, maximum, minimum, mean step and largest step.
+STATISTIC_COUNT: Final = 6
 # A shape has this many segments, or with more than a few channels as many as there are statistics.
-SEGMENT_COUNT, MAX_SEGMENTED_CHANNELS = 32, 4
-# Keeps the noise of a flat channel from being blown up into a shape.
-DEVIATION_FLOOR = 0.2
+SEGMENT_COUNT: Final = 32
+MAX_SEGMENTED_CHANNELS: Final = 4
 
 Rows = Int[np.ndarray, " rows"]
 
@@ -32,8 +33,8 @@ def get_descriptor_shape(window: int, channels: int) -> tuple[int, int, int]:
 class Windows:
     """Each is centred on its row, or else is the nearest that lies within the row's stretch."""
 
-    def __init__(self, signal: Signal, window: int) -> None:
-        self.signal, self.window = signal, window
+    def __init__(self, signal: Signal, window: int, deviation_floor: float) -> None:
+        self.signal, self.window, self.deviation_floor = signal, window, deviation_floor
         self._low = self._high = 0
 
     def describe(self, rows: Rows) -> Float[np.ndarray, "rows descriptions channels width"]:
@@ -62,7 +63,7 @@ class Windows:
                     starts, length, min(width, length), channels
                 ).swapaxes(1, 2)
                 profile[..., :length] = (means - mean[..., None]) / (
-                    deviation[..., None] + DEVIATION_FLOOR
+                    deviation[..., None] + self.deviation_floor
                 )
             statistics[~full] = profile[~full] = np.nan
         return result

@@ -3,7 +3,7 @@
 import enum
 import functools
 import zlib
-from typing import Any, Self
+from typing import Any, Final, Self
 
 import numpy as np
 import pandas as pd
@@ -24,9 +24,8 @@ RARE_ROW_SHARE = 0.015
 # An id or a running total is unexpected this many times its normal range outside that range. That
 # leaves room for later rows, and is less than half of the 1,000 at which any value must be flagged.
 SPAN_MARGIN_RANGES = 400
-OUT_OF_SPAN_DISTANCE = 50.0  # In standard deviations.
 # Sentinels are compared at float32's precision, which an exported model's input may have.
-SENTINEL_RELATIVE_TOLERANCE = 1e-7
+SENTINEL_RELATIVE_TOLERANCE: Final = 1e-7
 
 Encoding = Float[np.ndarray, "rows width"]
 
@@ -50,7 +49,7 @@ class Column(Stored, tag_field="role"):
 
     @property
     def is_parsed(self) -> bool:
-        """Whether it is read where data has it."""
+        """True if the column is parsed when present."""
         return self.width > 0
 
     @property
@@ -156,7 +155,7 @@ class CounterColumn(NumberColumn, tag="counter"):
     """A log encodes its increments."""
 
     modulus: float = field(name="modulus", default=0.0)  # Where it wraps around, or 0.
-    # Of `compute_span`. It checks the readings that have no increment.
+    # The result of `compute_span`. It checks the readings that have no increment.
     span: tuple[float, float] | None = field(name="span", default=None)
 
     def __str__(self) -> str:
@@ -167,6 +166,8 @@ class RangeColumn(NumberColumn, tag="range"):
     """An id, a running total or a calendar field: later rows leave its range, but not far."""
 
     span: tuple[float, float] = field(name="span", default=(-np.inf, np.inf))
+    # In standard deviations, the encoding of a value outside `span`.
+    out_of_span_distance: float = field(name="out_of_span_distance", default=50.0)
 
     @classmethod
     def from_numbers(cls, column: NumberColumn, values: cells.Values) -> Self:
@@ -191,7 +192,7 @@ class RangeColumn(NumberColumn, tag="range"):
         """Empty and text cells pass, as ids are often either."""
         (low, high), numbers = self.span, super().expand(numbers)
         is_outside = ((numbers < low) | (numbers > high)) & (abs(numbers) < np.inf)
-        return OUT_OF_SPAN_DISTANCE * is_outside
+        return self.out_of_span_distance * is_outside
 
     def get_typical_range(self, low: float, high: float) -> tuple[float, float]:
         return self.span
@@ -326,6 +327,8 @@ class TimeColumn(Column, tag="time"):
     clock_digit_count: int = field(name="clock_digits", default=0)
     # The columns of `dates.DATE_FIELDS`, from this one on, if the date is split among them.
     field_columns: list[str] = field(name="field_columns", default_factory=list)
+    # In standard deviations, the encoding of a date outside `span`.
+    out_of_span_distance: float = field(name="out_of_span_distance", default=10.0)
 
     @property
     def measured(self) -> list[bool]:
@@ -341,7 +344,8 @@ class TimeColumn(Column, tag="time"):
         if self.weekdays.size:
             pieces.append(xp.asarray(self.weekdays)[compute_weekdays(known)])
         if self.span:
-            pieces.append(UNSEEN_VALUE_DISTANCE * ((known < self.span[0]) | (known > self.span[1])))
+            is_outside = (known < self.span[0]) | (known > self.span[1])
+            pieces.append(self.out_of_span_distance * is_outside)
         return xp.where(readable[:, None], xp.column_stack(pieces), numbers[:, None])
 
     def list_source_names(self) -> list[str]:

@@ -57,7 +57,6 @@ def infer_columns(source: TableSource, options: Options) -> list[AnyColumn]:
                 inferred[position] = NumberColumn(name, sentinels=sentinels.find_sentinels(values))
         return inferred
     positions = range(len(names))
-    source.resolve_decimal_mark(i for i in positions if roles.get(i, "number") in ROLES[:2])
     inferred = [infer_column(source, position, roles.get(position, "")) for position in positions]
     for position, column in enumerate(inferred):
         if isinstance(column, TimeColumn):

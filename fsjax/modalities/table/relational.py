@@ -2,7 +2,7 @@
 
 import collections
 import re
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +13,11 @@ from msgspec import field
 from fsjax.io.tables import TableSource
 from fsjax.modalities.base import EncodedBatch, Examples, Explanations, Illustration, ScoredInputs
 from fsjax.modalities.reasons import rank_attributions
-from fsjax.modalities.table.modality import TableModality, format_cells, parse_numbers
+from fsjax.modalities.table.modality import TableModality
+from fsjax.modalities.table.parsing import format_cells, parse_numbers
 from fsjax.modalities.table.relations import AnyRelation, NumberRelation, Numbers
 
-MAX_DEVIATION = 1e4
+MAX_DEVIATION: Final = 1e4
 # Below this, a cell is too near its expected value for that to be a reason.
 MIN_NAMED_DEVIATION = 1.25
 
@@ -84,9 +85,6 @@ class RelationalModality(TableModality, tag="relational"):
         is_level = np.arange(distinct.shape[1]) >= distinct.shape[1] - len(self.relations)
         return super().estimate_recurrence_probability(np.where(is_level, 0, distinct))
 
-    def get_normal_range(self, index: int) -> Float[np.ndarray, " 2"]:
-        return self.normal_range[:, (super().owners == index).argmax()]
-
     def _list_expectations(
         self, explained: Explanations, source: Any, cells: Any, selected: Int[np.ndarray, " n"]
     ) -> dict[int, dict[int, tuple[str, str]]]:
@@ -95,7 +93,9 @@ class RelationalModality(TableModality, tag="relational"):
         if not len(rows := np.flatnonzero(2 * shares.sum(1) > explained.sum(1))):
             return {}
         positions, taken = self.find_column_positions(source), cells.take_rows(selected[rows])
-        numbers = parse_numbers(self.columns, positions, source, taken).astype(float)
+        numbers = parse_numbers(self.columns, positions, self.resolve_source(source), taken).astype(
+            float
+        )
         order, _, is_named = rank_attributions(shares[rows], 0.0)
         expectations: dict[int, dict[int, tuple[str, str]]] = collections.defaultdict(dict)
         for ranked, named in zip(order.T, is_named.T, strict=True):

@@ -4,7 +4,7 @@ A deviation is in units of what all but a few normal rows stay within, and 0 whe
 apply. The input is a NumPy array, or a JAX one as a model is exported.
 """
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -16,9 +16,9 @@ from fsjax.serialization.schema import Stored
 
 WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 # The deviation of a row that breaks a rule that has no degrees.
-BROKEN_RULE_DEVIATION = 16.0
+BROKEN_RULE_DEVIATION: Final = 16.0
 # Keeps sums of terms finite in float32.
-MAX_MAGNITUDE = 1e30
+MAX_MAGNITUDE: Final = 1e30
 
 # What `Column.parse` gives, for every column.
 Numbers = Float[Any, "rows columns"]

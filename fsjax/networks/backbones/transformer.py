@@ -1,7 +1,7 @@
 """The vision transformer (Dosovitskiy et al., 2021), with the options that its families need."""
 
 import functools
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from fsjax.networks import layers
 from fsjax.networks.grids import PATCH, WIDTH
 
 # Of the depth: the blocks whose patches know parts, and still keep their texture.
-PATCH_DEPTH_SHARES = (1 / 2, 2 / 3)
+PATCH_DEPTH_SHARES: Final = (1 / 2, 2 / 3)
 
 Tokens = Float[Array, "batch tokens dim"]
 

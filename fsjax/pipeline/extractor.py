@@ -25,20 +25,34 @@ EXTRACTORS = {
 }
 
 
-class Features(Hyperparameters):
-    """Fields are the config's `features` section."""
+class Extractor(Hyperparameters):
+    """The config's `features` section.
+
+    Attributes:
+        name: The frozen network, or "none". "backbone" selects the field `backbone`.
+        size: Images are first resized to a square of this side. With 0 they keep their size.
+        patches: If True, DINOv2's features of the whole image are followed by its patches'.
+        layers: VGG-3 and ResNet-18 stop at the feature map after this many layers, unless it is 0.
+        rotations: If True, each training image is used in all four right-angle rotations.
+        flips: If True, each training image is also used mirrored, horizontally and vertically.
+        jitter: If True, some training images get a slightly varied pose and light.
+        weights: "pretrained", a `.safetensors` file, or a directory of them.
+        dtype: The type of the activations. On a GPU, "auto" is float16 for the built-in networks,
+            and float32 on tensor cores for any other `backbone`, which could overflow.
+        backbone: A hub name, a directory or your own module. With "resnet18+dinov2" it replaces
+            both networks, or DINOv2 alone if there is a `fine_backbone`.
+        fine_backbone: Replaces ResNet-18 in "resnet18+dinov2".
+    """
 
     name: str = static("none", choices=("none", *EXTRACTORS))
-    size: int = static(0)  # Images are resized to this square first; 0 keeps their size.
-    patches: bool = static(False)  # DINOv2: follow the whole image's features with its patches'.
-    layers: int = static(0)  # VGG-3 and ResNet-18: stop at the map after so many; 0 for all.
-    rotations: bool = static(False)  # Train on each image in all four right-angle rotations.
-    flips: bool = static(False)  # And mirrored, from left to right and from top to bottom.
-    jitter: bool = static(False)  # Train on some of the images in a slightly varied pose and light.
-    weights: str = static("pretrained")  # Or a .safetensors file, or a directory of them.
-    dtype: str = static("auto", choices=precision.BACKBONE_DTYPES)
-    # A hub name, a directory, or your own module: for the name "backbone", or in place of the two
-    # networks of "resnet18+dinov2". With `fine_backbone`, they replace DINOv2 and ResNet-18.
+    size: int = static(0)
+    patches: bool = static(False)
+    layers: int = static(0)
+    rotations: bool = static(False)
+    flips: bool = static(False)
+    jitter: bool = static(False)
+    weights: str = static("pretrained")
+    dtype: str = static("auto", choices=precision.DTYPES)
     backbone: str = static("")
     fine_backbone: str = static("")
 
@@ -48,14 +62,14 @@ class Features(Hyperparameters):
 
         return getattr(extractors, EXTRACTORS[self.name])(
             self.size,
-            precision.resolve_dtype(self.dtype),
+            precision.resolve_dtype(self.dtype, () if self.backbone else ("float16",)),
             self.patches,
             self.layers,
             self.backbone,
             self.fine_backbone,
         )
 
-    def resolve_backbones(self) -> "Features":
+    def resolve_backbones(self) -> "Extractor":
         """Replaces the backbones' names with descriptions, which need no checkpoint."""
         if not self.backbone:
             if self.name == "backbone" or self.fine_backbone:
@@ -71,7 +85,7 @@ class Features(Hyperparameters):
             fine_backbone=describe_backbone(self.fine_backbone),
         )
 
-    def without_augmentation(self) -> "Features":
+    def without_augmentation(self) -> "Extractor":
         return self.replace(rotations=False, flips=False, jitter=False)
 
     def expand_views(self, parts: Iterable[Examples]) -> Iterator[Examples]:

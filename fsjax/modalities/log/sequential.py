@@ -1,15 +1,15 @@
-"""Tables whose rows are read in time order, machine by machine, and judged one at a time."""
+"""What logs and ordered tables share: rows in time order, and a baseline for each machine."""
 
 import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int, UInt64
+from jaxtyping import UInt64
 from msgspec import field, structs
 
 from fsjax.errors import InputError
@@ -19,70 +19,90 @@ from fsjax.modalities.base import (
     EncodedBatch,
     Examples,
     ExportInterface,
-    Options,
     TrainingSet,
     sample_indices,
 )
-from fsjax.modalities.log import row_ordering, time_axis
+from fsjax.modalities.log import ordering, row_ordering
 from fsjax.modalities.log.baseline import Baseline
-from fsjax.modalities.log.cycles import Seconds, Values
+from fsjax.modalities.log.ordering import Counters, MachineRows, Reader, Rows, StreamStates
 from fsjax.modalities.log.row_ordering import RowOrdering
-from fsjax.modalities.log.stream_state import StreamState
 from fsjax.modalities.log.time_axis import RowStamps, TimeAxis
+from fsjax.modalities.table.columnar import ColumnarModality, RowExamples
 from fsjax.modalities.table.columns import CounterColumn
-from fsjax.modalities.table.modality import (
-    TableModality,
+from fsjax.modalities.table.parsing import (
     build_standardization_mask,
     compute_normal_range,
     hash_numbers,
     parse_columns,
 )
 
-Rows = Int[np.ndarray, " rows"]
-StreamStates = dict[str, StreamState]
 
+class SequentialModality(ColumnarModality):
+    """Rows that pass the steps parse and order, and then the subclass's `build_reader`.
 
-class MachineRows(NamedTuple):
-    """One machine's rows in time order."""
+    Attributes:
+        axis: The column that orders the rows, if there is one.
+        by: The column that names each row's machine, if there is one.
+        baselines: What is usual on each machine. Without `by`, the only key is "".
+    """
 
-    machine: str
-    rows: Rows  # Their indices in the source.
-    values: Values  # With increments for the counters.
-    steps: Seconds  # As `StreamState.compute_steps` gives them.
-    elapsed: Seconds
-    wall: Seconds
-    state: StreamState
-    # All the source's rows that are judged as one of these, and which one.
-    members: Rows
-    member_positions: Rows
-
-
-# From positions in a run, to their examples and which of those cannot be scored yet.
-Reader = Callable[[Rows], tuple[Examples, Any]]
-
-
-class OrderedModality(TableModality, tag="ordered"):
     axis: TimeAxis | None = field(name="axis")
     by: str | None = field(name="by")
-    baselines: dict[str, Baseline] = field(name="baselines")  # Under "" if there is no `by`.
+    baselines: dict[str, Baseline] = field(name="baselines")
 
     @classmethod
-    def from_ordering(
-        cls, found: RowOrdering, source: TableSource, options: Options, **fields: Any
-    ) -> Self:
-        """`own` are a subclass's fields."""
+    def from_ordering(cls, found: RowOrdering, source: TableSource, **fields: Any) -> Self:
+        """`fields` are those of the subclass."""
         columns, axis, by = found
-        measured, none = build_standardization_mask(columns, source), np.zeros((2, 0))
+        measured = build_standardization_mask(columns, source)
         unfitted = cls(
-            columns, source.named, np.arange(0), None, none, source.dialect, axis, by, {}, **fields
+            columns,
+            source.named,
+            np.arange(0),
+            np.zeros((2, 0)),
+            source.dialect,
+            axis,
+            by,
+            {},
+            **fields,
         )
         runs = unfitted.split_by_machine(source)
         values = np.concatenate([run.values for run in runs])
         gapped = np.setdiff1d(np.flatnonzero(np.isnan(values).any(0)), list(unfitted.counters))
-        baselines = {run.machine: unfitted._fit_baseline(run, measured) for run in runs}
+        baselines = {run.machine: unfitted.fit_baseline(run, measured) for run in runs}
         return structs.replace(
             unfitted, gapped=gapped, normal_range=compute_normal_range(values), baselines=baselines
         )
+
+    def fit_baseline(self, run: MachineRows, measured: np.ndarray) -> Baseline:
+        raise NotImplementedError
+
+    def build_reader(self, run: MachineRows, live: bool) -> Reader:
+        """Returns a function that encodes positions of the run as examples."""
+        raise NotImplementedError
+
+    def split_by_machine(
+        self, source: TableSource, states: StreamStates | None = None
+    ) -> list[MachineRows]:
+        """Returns each machine's rows. With `states`, they stay in order and update those."""
+        positions, source = self.find_column_positions(source), self.resolve_source(source)
+        values, stamps = [], []
+        for part in source.iterate_parts(len(self.number_owners)):
+            values.append(parse_columns(self.columns, positions, source, part))
+            stamps.append(row_ordering.read_row_stamps(source, part, self.axis, self.by))
+        joined = np.concatenate(values, dtype=float)
+        values.clear()
+        all_stamps = RowStamps.concatenate(stamps) if stamps[1:] else stamps[0]
+        return ordering.order_rows(joined, all_stamps, self.axis, self.counters, states)
+
+    def hash_rows(self, source: TableSource) -> UInt64[np.ndarray, " rows"]:
+        stamps = row_ordering.read_row_stamps(source, source.load_all(), self.axis, self.by)
+        machines = pd.util.hash_array(stamps.machines.categories.to_numpy(object))
+        times = hash_numbers(stamps.elapsed[:, None]) * np.uint64(0x9E3779B97F4A7C15)
+        return self.hash_values(source) + times + machines[stamps.machines.codes]
+
+    def hash_values(self, source: TableSource) -> UInt64[np.ndarray, " rows"]:
+        return super().hash_rows(source)
 
     def get_hints(self, given: Dialect) -> Hints:
         hints, others = super().get_hints(given), [self.by]
@@ -90,33 +110,6 @@ class OrderedModality(TableModality, tag="ordered"):
             others += self.axis.dates.list_source_names() if self.axis.dates else [self.axis.name]
         names = dict.fromkeys([*hints.names, *filter(None, others)]) if self.named else ()
         return dataclasses.replace(hints, names=list(names))
-
-    def split_by_machine(
-        self, source: TableSource, states: StreamStates | None = None
-    ) -> list[MachineRows]:
-        """Returns each machine's rows. With `states`, they stay in order and update those."""
-        positions, values, stamps = self._resolve_columns(source), [], []
-        for part in source.iterate_parts(sum(column.width for column in self.columns)):
-            values.append(parse_columns(self.columns, positions, source, part))
-            stamps.append(row_ordering.read_row_stamps(source, part, self.axis, self.by))
-        raw = np.concatenate(values, dtype=float)
-        values.clear()
-        stamped, result = RowStamps.concatenate(stamps) if stamps[1:] else stamps[0], []
-        live, states = states is not None, {} if states is None else states
-        for machine, files in time_axis.group_rows_by_machine(stamped, sort=not live).items():
-            rows, state = np.concatenate(files), states.setdefault(machine, StreamState())
-            times = (stamped.elapsed[rows], stamped.wall[rows])
-            joins = np.cumsum(list(map(len, files)))[:-1]
-            result.append(self._build_run(machine, rows, raw[rows], *times, state, joins.tolist()))
-        return result
-
-    def hash_rows(self, source: TableSource) -> UInt64[np.ndarray, " rows"]:
-        stamps = row_ordering.read_row_stamps(source, source.load_all(), self.axis, self.by)
-        machines = pd.util.hash_array(stamps.machines.categories.to_numpy(object))[
-            stamps.machines.codes
-        ]
-        times = hash_numbers(stamps.elapsed[:, None]) * np.uint64(0x9E3779B97F4A7C15)
-        return self._hash_values(source) + times + machines
 
     def get_export_interface(self) -> ExportInterface:
         raise InputError(
@@ -131,7 +124,7 @@ class OrderedModality(TableModality, tag="ordered"):
         self, source: TableSource, runs: list[MachineRows], live: bool
     ) -> Iterator[EncodedBatch]:
         """Yields examples in the source's order. With `live`, each depends on its past alone."""
-        read, ranks = self._build_source_reader(source, runs, live), _rank_rows(runs)[1]
+        read, ranks = self._build_source_reader(source, runs, live), ordering.rank_rows(runs)[1]
         size = max(1, PART_VALUES // math.prod(self.example_shape))
         for full in source.iterate_parts():
             rows = full.first - 1 + np.arange(len(full.rows))
@@ -144,10 +137,6 @@ class OrderedModality(TableModality, tag="ordered"):
                 if inverse is not None and incomplete_mask is not None:
                     incomplete_mask = incomplete_mask[inverse]
                 yield EncodedBatch(examples, part.first - 1, part, incomplete_mask, inverse)
-
-    def sample_training_set(self, source: TableSource, limit: int, seed: int) -> TrainingSet:
-        order = np.concatenate([run.rows for run in self.split_by_machine(source)])
-        return self.select_training_set(source, order[sample_indices(len(order), limit, seed)])
 
     def select_training_set(self, source: Any, indices: Rows) -> TrainingSet:
         return self._build_training_set(source, self.split_by_machine(source), indices)
@@ -185,68 +174,24 @@ class OrderedModality(TableModality, tag="ordered"):
         return self.baselines[run.state.baseline]
 
     @property
-    def counters(self) -> dict[int, CounterColumn]:
-        """By their indices among the encoded numbers."""
+    def counters(self) -> Counters:
+        """The columns that are running totals."""
         starts = np.cumsum([0, *(column.width for column in self.columns)]).tolist()
         pairs = zip(starts, self.columns, strict=False)
         return {start: column for start, column in pairs if isinstance(column, CounterColumn)}
 
-    def _hash_values(self, source: TableSource) -> UInt64[np.ndarray, " rows"]:
-        return super().hash_rows(source)
-
-    def _build_run(
-        self,
-        machine: str,
-        rows: Rows,
-        raw: Values,
-        elapsed: Seconds,
-        wall: Seconds,
-        state: StreamState,
-        joins: Sequence[int] = (),
-    ) -> MachineRows:
-        """`joins` are the positions at which another file begins."""
-        steps = state.compute_steps(raw, elapsed, self.axis)
-        steps[list(joins)] = np.inf
-        values = state.compute_increments(
-            raw, steps, self.counters, bool(self.axis and self.axis.even)
-        )
-        return MachineRows(
-            machine, rows, values, steps, elapsed, wall, state, rows, np.arange(len(rows))
-        )
-
     def _add_baselines(self, source: TableSource) -> Self:
         measured = build_standardization_mask(self.columns, source)
         new = (run for run in self.split_by_machine(source) if run.machine not in self.baselines)
-        added = {run.machine: self._fit_baseline(run, measured) for run in new}
+        added = {run.machine: self.fit_baseline(run, measured) for run in new}
         return structs.replace(self, baselines=self.baselines | added)
-
-    def _fit_baseline(self, run: MachineRows, measured: np.ndarray) -> Baseline:
-        return Baseline.fit_rows(run.values, measured)
-
-    def _build_machine_reader(self, run: MachineRows, live: bool) -> Reader:
-        baseline = self.select_baseline(run, live)
-        values = baseline.standardize(run.values, run.wall)
-        for channel in self.counters:
-            unknown, usual = np.isnan(values[:, channel]), self.normal_range[0, channel]
-            if usual >= 0 and not live and (run.values[:, channel] < 0).sum() > 5 + len(values) / 5:
-                name = self.columns[self.owners[channel]].name
-                message = (
-                    f"the rows are not in the order in which {name!r} rises, so it is not judged"
-                )
-                warnings.warn(message, stacklevel=2)
-                unknown[:] = True
-            values[unknown, channel] = 0
-        return lambda positions: (
-            self._encode_missing(values[positions], baseline.standardizer),
-            None,
-        )
 
     def _build_source_reader(
         self, source: TableSource, runs: list[MachineRows], live: bool
     ) -> Reader:
         """Returns a reader of rows by their indices in the source."""
-        readers = [self._build_machine_reader(run, live) for run in runs]
-        starts, ranks = _rank_rows(runs)
+        readers = [self.build_reader(run, live) for run in runs]
+        starts, ranks = ordering.rank_rows(runs)
 
         def read(rows: Rows) -> tuple[Examples, Any]:
             owners = np.searchsorted(starts, positions := ranks[rows], "right") - 1
@@ -274,10 +219,30 @@ class OrderedModality(TableModality, tag="ordered"):
         return TrainingSet(self, parts, indices, sum(len(run.members) for run in runs), overlap)
 
 
-def _rank_rows(runs: list[MachineRows]) -> tuple[Rows, Rows]:
-    """Returns the offset of each run among all rows, and the row that each input maps to."""
-    starts = np.cumsum([0, *(len(run.rows) for run in runs)])
-    ranks = np.empty(sum(len(run.members) for run in runs), int)
-    for start, run in zip(starts, runs, strict=False):
-        ranks[run.members] = start + run.member_positions
-    return starts, ranks
+class OrderedModality(SequentialModality, RowExamples, tag="ordered"):
+    """A table with machines or running totals, whose rows are judged one at a time."""
+
+    def sample_training_set(self, source: TableSource, limit: int, seed: int) -> TrainingSet:
+        order = np.concatenate([run.rows for run in self.split_by_machine(source)])
+        return self.select_training_set(source, order[sample_indices(len(order), limit, seed)])
+
+    def fit_baseline(self, run: MachineRows, measured: np.ndarray) -> Baseline:
+        return Baseline.fit_rows(run.values, measured)
+
+    def build_reader(self, run: MachineRows, live: bool) -> Reader:
+        baseline = self.select_baseline(run, live)
+        values = baseline.standardize(run.values, run.wall)
+        for channel in self.counters:
+            unknown, usual = np.isnan(values[:, channel]), self.normal_range[0, channel]
+            if usual >= 0 and not live and (run.values[:, channel] < 0).sum() > 5 + len(values) / 5:
+                name = self.columns[self.owners[channel]].name
+                message = (
+                    f"the rows are not in the order in which {name!r} rises, so it is not judged"
+                )
+                warnings.warn(message, stacklevel=2)
+                unknown[:] = True
+            values[unknown, channel] = 0
+        return lambda positions: (
+            self.encode_missing(values[positions], baseline.standardizer),
+            None,
+        )
