@@ -8,10 +8,10 @@ import numpy as np
 import fsjax
 from benchmarks import common
 from benchmarks.peers.libraries import Anomalib
-from fsjax.datasets import mvtec
+from fsjax.datasets import industrial
 from fsjax.evaluation import pixels
 from fsjax.evaluation.metrics import compute_auc
-from fsjax.io import images
+from fsjax.io import categories, images
 
 # The recipes were chosen on these sets alone.
 TUNED = (
@@ -49,7 +49,9 @@ def measure_model(model, category, seed, mapped, limit=None):
     anomalous = np.array([path.parent.name != "good" for path in tests])
     found = {"auc": compute_auc(scores, anomalous), "images": len(tests), "seconds": seconds}
     if mapped and (category / "ground_truth").exists():
-        masks = (mvtec.load_mask(mvtec.find_mask(path)) for path in tests)
+        (listed,) = categories.find_categories(category)
+        mask_paths = {image.path: image.masks for image in listed.test_images}
+        masks = (industrial.load_mask(mask_paths[path]) for path in tests)
         found |= pixels.compute_pixel_metrics(
             list(map(pixels.resize_plane, model.explain(tests))), masks
         )

@@ -11,10 +11,10 @@ import numpy as np
 import fsjax
 from benchmarks import common
 from fsjax.datasets import sources, splits
-from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
+from fsjax.engine.schedule import Schedule
 from fsjax.evaluation.metrics import compute_auc
-from fsjax.methods.fewsome import FewSOMEMethod
+from fsjax.methods.fewsome_extensions import ExtendedFewSOME
 from fsjax.methods.memory import Memory
 from fsjax.networks.grids import WIDTH
 from fsjax.pipeline.apply import Params
@@ -62,12 +62,12 @@ def measure(source):
 
     # A head starts out suited to inputs of unit variance, and these have unit length.
     scale, joined = pool.shape[1] ** 0.5, pool.shape[1] > WIDTH
-    head = FewSOMEMethod(backbone="none", scorer="ridge", alpha=0.0)
+    head = ExtendedFewSOME(backbone="none", scorer="ridge", alpha=0.0)
     return (
         compute_mean_auc(ridge, draws(30), pool, tests),
         compute_mean_auc(ridge, draws(5), pool, tests),
         ablated(ridge),
-        ablated(ridge.replace(neighbours=1)),
+        ablated(ridge.configure({"neighbours": 1})),
         ablated(ridge, slice(-WIDTH)) if joined else "-",
         ablated(ridge, slice(-WIDTH, None)),
         ablated(head, scale=scale),

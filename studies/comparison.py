@@ -93,13 +93,13 @@ def claims(lab: Lab, rows: list[tables.Row]) -> list[Claim]:
         measured = [mean(industrial, m, method=method) for m in ("oracle_auc", *list(METRICS)[1:])]
         text = f"{method}'s oracle AUC, F1 and balanced accuracy on MVTec AD's 15 categories"
         printed = [PAPER[metric][method][INDUSTRIAL] for metric in METRICS]
-        lease = is_at_least(text, measured, printed, TOLERANCE)
-        found.append(lease if is_mvtec else _stand_in(lease, "on other industrial sets"))
+        claim = is_at_least(text, measured, printed, TOLERANCE)
+        found.append(claim if is_mvtec else _stand_in(claim, "on other industrial sets"))
     for metric, name in METRICS.items():
         best = np.max([ours(method, metric) for method in BASELINES], 0).tolist()
         text = f"From 30 images, its {name} matches Deep SVDD's and DROCC's from all of a class"
-        lease = is_at_least(text, ours("FewSOME", metric), best, TOLERANCE)
-        found.append(lease if lab.budget.whole_baselines else _stand_in(lease, "from 30 images"))
+        claim = is_at_least(text, ours("FewSOME", metric), best, TOLERANCE)
+        found.append(claim if lab.budget.whole_baselines else _stand_in(claim, "from 30 images"))
     gains = np.subtract(ours("S-FewSOME"), ours("FewSOME")).tolist()
     marginal = None if np.isnan(gains).any() else max(gains) < 1
     return [
@@ -111,5 +111,5 @@ def claims(lab: Lab, rows: list[tables.Row]) -> list[Claim]:
     ]
 
 
-def _stand_in(lease: Claim, how: str) -> Claim:
-    return dataclasses.replace(lease, ours=f"{lease.ours} ({how})", holds=None)
+def _stand_in(claim: Claim, how: str) -> Claim:
+    return dataclasses.replace(claim, ours=f"{claim.ours} ({how})", holds=None)

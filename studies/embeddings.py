@@ -10,10 +10,8 @@ from sklearn.decomposition import PCA
 from fsjax import config as configs
 from fsjax.engine.streaming import Stream, StreamStage
 from fsjax.evaluation import tables
-from fsjax.experiment.evaluator import Evaluator
 from fsjax.experiment.plan import Plan
 from fsjax.pipeline.apply import Params
-from fsjax.pipeline.fitting import fit_models
 from studies import findings
 from studies.contenders import FASHION
 from studies.findings import Claim, Findings
@@ -30,11 +28,11 @@ def run(lab: Lab) -> Findings:
     stages, source = {}, {"data.source": lab.sources[FASHION] or "sample"}
     for stage, contender in (("before", "Untrained"), ("after", "FewSOME")):
         plan = Plan(configs.resolve_config(lab.config(contender, FASHION, SHOWN | source)))
-        (one,), model = plan.trials, next(fit_models(plan.build_runs(plan.trials))).variables
-        tests = Stream(StreamStage(_compute_embeddings, Params(one.recipe.method, model)))(
-            Evaluator(plan).extract_features(one, one.split.test)
-        )
-        references, anomalous = model["memory"]["references"], one.split.anomalous
+        (trial,), model = plan.trials, next(plan.build_population(plan.trials).train()).model
+        embed = Stream(StreamStage(_compute_embeddings, Params(trial.recipe.method, model)))
+        test_source = plan.encodings.open_test_source(trial).take(trial.split.test)
+        tests = np.concatenate(list(embed.map(plan.encodings[trial].examples(test_source))))
+        references, anomalous = model["memory"]["references"], trial.split.anomalous
         stages[stage] = {
             "anomalies": tests[anomalous],
             "normal": tests[~anomalous],

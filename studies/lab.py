@@ -27,7 +27,7 @@ class Lab:
         directory: Path,
         guests: dict[str, ConfigDict],
     ) -> None:
-        self.budget, self.sources, self.folder = budget, sources, directory
+        self.budget, self.sources, self.directory = budget, sources, directory
         self.guests = list(guests)
         self.contenders = contenders.list_standard_contenders(budget.whole_baselines) | {
             name: lambda _, config=config: copy.deepcopy(config) for name, config in guests.items()
@@ -65,8 +65,8 @@ class Lab:
         checksum = zlib.crc32(json.dumps(configs.resolve_config(config), sort_keys=True).encode())
         name = re.sub(r"\W+", "_", f"{contender} {dataset} {checksum:08x}".lower())
         print(f"{contender} on {dataset}: {name}", flush=True)
-        rows = experiment.train(config, workdir := self.folder / "experiments" / name)
-        history = Workdir(workdir).read_history()
+        rows = experiment.train(config, workdir := self.directory / "experiments" / name)
+        history = Workdir(workdir).read_histories()
         labels = {"method": contender, "dataset": dataset}
         return [
             {"shots": config.data.shots or "all"} | row | labels | history[index]

@@ -21,12 +21,12 @@ def run(lab: Lab) -> Findings:
     rows = [row for name in lab.datasets(INDUSTRIAL) for row in lab.run("FewSOME", name, sweep)]
     control = [row for name in lab.datasets(INDUSTRIAL) for row in lab.run("Untrained", name)]
     for row in rows:
-        row["first_loss"], row["last_loss"] = row["losses"][0], row["losses"][-1]
-        row["last_spread"] = row["spreads"][-1]
+        row["first_loss"], row["last_loss"] = row["loss"][0], row["loss"][-1]
+        row["last_spread"] = row["spread"][-1]
     # The scale of the references' distances: their first epoch at the gentlest rate.
     gentle = group_rows(select(rows, learning_rate=RATES[0]), ["normal_class"])
     for row in rows:
-        start = np.mean([run["spreads"][0] for run in gentle[row["normal_class"],]])
+        start = np.mean([run["spread"][0] for run in gentle[row["normal_class"],]])
         row["spread_left"] = row["last_spread"] / start
 
     categories, points = [name for (name,) in gentle], list(itertools.product(RATES, ALPHAS))
@@ -53,7 +53,7 @@ def run(lab: Lab) -> Findings:
         ]
         bars.bar(np.arange(len(gains)) + 0.4 * index - 0.2, gains, 0.4, label=f"rate {rate:g}")
         for runs, style, label in ((without, "--", "without"), (with_it, "-", "with")):
-            for axes, key in ((losses, "losses"), (spreads, "spreads")):
+            for axes, key in ((losses, "loss"), (spreads, "spread")):
                 curve = np.mean([run[key] for run in runs if run["auc"] is not None] or [[]], 0)
                 epochs = 1 + np.arange(len(curve))
                 axes.semilogy(epochs, curve, f"C{index}{style}", label=f"{label}, rate {rate:g}")

@@ -75,10 +75,10 @@ def run(lab: Lab) -> Findings:
             tables.format_markdown(["Data", "Classes", *FIELDS], lines),
         ]
     )
-    lease = is_at_least(
+    claim = is_at_least(
         "Tuned for each class, it reaches Table 1 on MNIST, CIFAR-10 and Fashion-MNIST",
         [mean(tested, method="Tuned", dataset=name) for name in comparison.TEN_CLASS],
         [printed[name] for name in comparison.TEN_CLASS],
         TOLERANCE,
     )
-    return Findings("Tuning on a validation split", tested + searched, text, figure, [lease])
+    return Findings("Tuning on a validation split", tested + searched, text, figure, [claim])

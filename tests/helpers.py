@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fsjax.engine.schedule import Schedule
+from fsjax.batches import Batch
 from fsjax.engine.population import MemberSpec, Population
-from fsjax.methods.base import Batch
+from fsjax.engine.schedule import Schedule
 from fsjax.pipeline import model
 from fsjax.pipeline.apply import Params
 

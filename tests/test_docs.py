@@ -70,13 +70,13 @@ def example_directory(tmp_path, monkeypatch):
     Path("configs").symlink_to(ROOT / "configs")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("page", [*GUIDES, "README.md"])
 def test_a_page_runs_as_written(page, example_directory):
     run_page((ROOT / page).read_text())
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_method_and_a_backbone_from_the_docs_train_save_and_load(example_directory):
     run_page((ROOT / "docs/experiments.md").read_text())
     assert pd.read_csv("runs/own/results.csv")["auc"].item() > 0.7
@@ -107,7 +107,7 @@ def test_a_method_and_a_backbone_from_the_docs_train_save_and_load(example_direc
         assert process.returncode == 2 and "no code is loaded from a file" in process.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_service_and_the_cluster_give_the_scores_of_one_process(example_directory):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
@@ -129,6 +129,7 @@ def test_no_other_page_has_code_to_run():
         assert {language for language, _ in list_blocks(page.read_text())} <= {"text", "pycon"}
 
 
+@pytest.mark.integration
 def test_measurements_accept_their_documented_arguments(monkeypatch):
     """They need data sets and minutes each, so they run only until their arguments are parsed."""
 

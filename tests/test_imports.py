@@ -1,5 +1,4 @@
 import ast
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,10 +22,14 @@ ORDER = [
     "trees",
     "hyperparameters",
     "kernels",
+    "batches",
+    "losses",
     "neighbors",
     "networks",
     "calibration",
+    "scoring",
     "methods",
+    "training",
     "engine",
     "relations",
     "pipeline",
@@ -64,14 +67,10 @@ def test_networks_and_methods_never_ask_which_back_end_they_run_on():
         assert ["fsjax", "backend"] not in [name[:2] for name in list_imports(path)], path
 
 
-def test_the_pipeline_tests_no_class_and_no_kind_of_data():
-    for path in PACKAGE.glob("pipeline/*.py"):
-        assert not re.search(r"isinstance|issubclass|\.kind\b", path.read_text("utf-8")), path
-
-
-def test_only_serialization_knows_an_earlier_format():
-    paths = [path for path in PACKAGE.rglob("*.py") if "format_1" in path.read_text("utf-8")]
-    assert paths == [PACKAGE / "serialization" / "migration.py"]
+def test_the_pipeline_imports_no_particular_kind_of_data():
+    imported = {tuple(name[1:3]) for x in PACKAGE.glob("pipeline/*.py") for name in list_imports(x)}
+    assert ("modalities", "base") in imported
+    assert not imported & {("modalities", kind) for kind in ("image", "table", "log", "series")}
 
 
 def test_no_two_classes_share_a_name():

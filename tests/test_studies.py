@@ -40,13 +40,13 @@ class Scripted(Lab):
             row |= {"shots": data["shots"] or "all", **dict(zip(sweep, values, strict=True))}
             value = self.auc(config["model"] | config["train"] | data | row)
             metrics = ["auc", "f1", "balanced_accuracy"] + ["oracle_auc"] * config["oracle"]
-            history = {"seconds": 1.0, "losses": [1.0, 0.5], "spreads": [1.0, 0.5]}
+            history = {"seconds": 1.0, "loss": [1.0, 0.5], "spread": [1.0, 0.5]}
             rows.append(row | dict.fromkeys(metrics, value) | history)
         return rows
 
 
-def verdicts(holdout, words):
-    return {lease.verdict for lease in holdout.claims if words in lease.text}
+def verdicts(findings, words):
+    return {claim.verdict for claim in findings.claims if words in claim.text}
 
 
 @pytest.mark.parametrize(("auc", "verdict"), [(0.976, "reproduced"), (0.974, "not reproduced")])
@@ -86,7 +86,7 @@ def test_a_study_writes_its_files_whichever_data_is_missing(tmp_path, study, ski
         assert found.rows
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_command_takes_a_guest_and_resumes(tmp_path):
     (tmp_path / "mine.py").write_text(GUEST)
     command = [sys.executable, "-m", "studies", "--only=shots", f"--workdir={tmp_path}"]

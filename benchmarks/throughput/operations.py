@@ -47,6 +47,9 @@ def count_operations(jaxpr):
         elif name == "conv_general_dilated":
             outputs = shapes[1][settings["dimension_numbers"].rhs_spec[0]]
             total += 2 * math.prod(shapes[1]) / outputs * equation.outvars[0].aval.size
+        elif name == "bilinear":
+            forward = jax.make_jaxpr(settings["function"].forward)(*settings["shapes"][:2])
+            total += count_operations(forward.jaxpr)
         else:
             total += settings.get("length", 1) * sum(
                 map(count_operations, jaxprs_in_params(settings))

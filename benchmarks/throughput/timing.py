@@ -86,15 +86,12 @@ def time_fsjax(workload, options):
     import fsjax
     from benchmarks.throughput import operations, profiles
     from fsjax import methods
-    from fsjax.neighbors.patch_bank import compute_position_encodings
     from fsjax.pipeline.extractor import Extractor
     from fsjax.pipeline.pool import Pool, build_population
 
     settings = workload.options | {"dtype": options.dtype}
     if workload.estimator != "NeuTraLAD":
         settings["weights"] = options.weights[workload.estimator]
-    elif options.dtype == "auto":  # It has no backbone.
-        settings["dtype"] = "float32"
     model = getattr(fsjax, workload.estimator)(**settings)
 
     def recipe(x):
@@ -122,6 +119,7 @@ def time_fsjax(workload, options):
         )
     sections, standardizer = recipe(x).to_sections(), getattr(fitted.modality, "standardizer", None)
     return timings, {
+        **(describe_defect_geometry(fitted.method) if workload.rival else {}),
         "name": methods.get_method_name(fitted.method),
         "method": sections["model"],
         "schedule": sections["train"],
@@ -129,12 +127,21 @@ def time_fsjax(workload, options):
         "features": sections["features"],
         "backbones": fitted.backbones,
         "standardiser": standardizer and (standardizer.centre, standardizer.deviation),
-        "position_encodings": compute_position_encodings(
-            *[getattr(fitted.method, "coarse_columns", 1)] * 2
-        ),
-        "border_weights": workload.rival and fitted.method.build_border_weights(),
         "dinov2": workload.rival and Extractor("dinov2", weights=settings["weights"]).load(),
         "scores": model.decision_function(workload.examples(workload.scored[0], 1)),
+    }
+
+
+def describe_defect_geometry(method):
+    """Returns the constant arrays that the defect recipe derives from its grids."""
+    from fsjax.neighbors.patch_bank import compute_position_encodings
+    from fsjax.scoring.maps import FadedBorder
+
+    layout, bandwidth = method.layout, method.scorer.position_bandwidth
+    (border,) = (stage for stage in method.post_processors if isinstance(stage, FadedBorder))
+    return {
+        "position_encodings": compute_position_encodings(*[layout.coarse_columns] * 2, bandwidth),
+        "border_weights": border.build_weights(layout.rows, layout.columns),
     }
 
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "serve": "score over HTTP",
     "train": "train and test the runs of an experiment's config",
     "eval": "test an experiment's stored runs, or save one as a model",
+    "report": "compare finished experiments in a table, and plot them",
 }
 GROUPS = {
     "general": "options",
@@ -67,6 +68,10 @@ def _list_options() -> list[tuple[str, str, str, dict[str, Any]]]:
     add("evaluate", "good", "GOOD", "new normal examples", type=Path, nargs="+")
     for commands, value in (("fit", "MODEL"), ("export", "ONNX"), (WRITING, "CSV")):
         add(commands, "--out", value, "the file to write", type=Path, required=True)
+    add("report", "workdirs", "WORKDIR", "the first is the baseline", nargs="+")
+    add("report", "--format", "FORMAT", "markdown (default), latex or csv", default="markdown")
+    add("report", "--metric", "METRIC", "a column of results.csv (default: auc)", default="auc")
+    add("report", "--out", "DIRECTORY", "also write the table and plots there", type=Path)
     add("calibrate", "--bad", "BAD", "anomalies that it should catch", type=Path, nargs="+")
     add("evaluate", "--bad", "BAD", "anomalies", type=Path, nargs="+", required=True)
     add("calibrate", "--recall", "SHARE", "of --bad to catch", type=float)

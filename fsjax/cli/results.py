@@ -164,7 +164,7 @@ class Results:
 
     def _is_score_header(self, line: str, live: bool) -> bool:
         """Returns whether `line` heads a score table whose columns this run writes again."""
-        names = next(csv.reader([line]))
+        names = next(csv.reader([line.partition("\r")[0]]))
         kept = (escape_formula(name + suffix) for name in self.keep for suffix in ("", "_kept"))
         return names[:4] == FIRST_COLUMNS and set(names[4:]) <= {
             *LATER_COLUMNS,

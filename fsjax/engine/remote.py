@@ -22,7 +22,17 @@ def resolve_path(path: str | os.PathLike[str]) -> epath.Path:
         return epath.Path(os.path.relpath(local_path) if is_like_url else local_path)
     if url["scheme"] not in SCHEMES:
         raise InputError(f"{path}: a bucket's address starts with {'://, '.join(SCHEMES)}://")
+    _configure_buckets()
     return epath.Path(f"{url['scheme']}://{url['rest']}")
+
+
+def _configure_buckets() -> None:
+    import fsspec
+
+    # If TensorFlow is installed, as on Colab, epath would use it in place of gcsfs and s3fs.
+    os.environ.setdefault("EPATH_USE_TF", "0")
+    for scheme in SCHEMES:  # A cached listing would hide the runs that other processes finish.
+        fsspec.config.conf.setdefault(scheme, {}).setdefault("use_listings_cache", False)
 
 
 def is_in_bucket(path: epath.Path) -> bool:

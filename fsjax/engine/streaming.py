@@ -37,7 +37,7 @@ class StreamStage(NamedTuple):
     params: Preparable
 
 
-class Layout(NamedTuple):
+class BlockLayout(NamedTuple):
     """Of a block. Batches go to the devices round-robin, so that a short block is shared too."""
 
     batch_count: int
@@ -69,7 +69,7 @@ class Stream:
         self.stages, self.pass_count = stages, pass_count
         self.devices = devices or backend.get_local_devices()
         self._device_params: dict[int, list[Any]] = {}
-        self._layouts: dict[tuple[int, ...], tuple[Layout, Layout]] = {}
+        self._layouts: dict[tuple[int, ...], tuple[BlockLayout, BlockLayout]] = {}
         self._calls: dict[tuple[int, ...], list[tuple[Any, ...]]] = {}
 
     def __call__(self, x: Examples) -> Any:
@@ -95,7 +95,7 @@ class Stream:
                 results = [jax.tree.map(lambda x, n=size: x[n:], ready)] if ready_count else []
                 yield jax.tree.map(lambda x, n=size: x[:n], ready) if ready_count else ready
 
-    def get_layouts(self, example_shape: tuple[int, ...]) -> tuple[Layout, Layout]:
+    def get_layouts(self, example_shape: tuple[int, ...]) -> tuple[BlockLayout, BlockLayout]:
         """Returns the layout for a short input, and that for a long one."""
         if example_shape not in self._layouts:
             sizes = sizing.get_batch_sizes(self.stages[0].params.count_positions(example_shape))
@@ -104,8 +104,8 @@ class Stream:
             large = limit_batch_size(large, _Chain(functions), params, example_shape)
             batch_count = sizing.get_block_batch_count(large * math.prod(example_shape))
             self._layouts[example_shape] = (
-                Layout(1, 1, min(small, large)),
-                Layout(batch_count, len(self.devices), large),
+                BlockLayout(1, 1, min(small, large)),
+                BlockLayout(batch_count, len(self.devices), large),
             )
         return self._layouts[example_shape]
 
@@ -244,7 +244,7 @@ def concatenate_results(results: Iterable[Any]) -> Any:
     return jax.tree.map(lambda *each: np.concatenate(each), first, *rest) if rest else first
 
 
-def _build_block(parts: list[Examples], layout: Layout, *, is_last: bool) -> ExampleBlock:
+def _build_block(parts: list[Examples], layout: BlockLayout, *, is_last: bool) -> ExampleBlock:
     count, example_shape = sum(map(len, parts)), parts[0].shape[1:]
     if len(parts) > 1 or count < math.prod(layout):
         examples = np.zeros((math.prod(layout), *example_shape), np.result_type(*parts))

@@ -52,7 +52,7 @@ def extend_records(
     ]
     if changed and not accept_changes:
         raise InputError(
-            f"{path}: the code of {', '.join(changed)} has changed since its runs were trained. "
+            f"{path}: the code or checkpoint of {', '.join(changed)} has changed since its runs were trained. "
             "Use a new workdir, or pass --accept_code_changes to keep those runs beside new ones."
         )
     return records if record in records[-1:] else [*records, record]
@@ -76,7 +76,9 @@ def _hash_method_code(plan: Plan) -> dict[str, str]:
     for name in sorted(names):
         description = registry.parse_description(import_backbone(name))
         if description and description.family == registry.CUSTOM:
-            digests[name] = _hash_objects(registry.get_custom_backbone(description.source))
+            digests[name] = _hash_objects(registry.get_custom_backbone(description))
+        elif description:
+            digests[name] = description.checksum
     return digests
 
 

@@ -170,10 +170,15 @@ class Workdir:
         return save
 
     def restore_progress(self, numbers: Sequence[int], chunk: Chunk) -> None:
-        if saved := self._list_progress(_get_checkpoint_name(numbers, chunk)):
+        """Sets a chunk to its latest saved state, if there is one."""
+        saved = self._list_progress(_get_checkpoint_name(numbers, chunk))
+        if not saved and len(numbers) == 1:  # Several devices can continue what one has begun.
+            saved = self._list_progress(_get_checkpoint_name(numbers, chunk, (1, 1)))
+        if saved:
             chunk.epoch, chunk.step = max(saved)
             stored = checkpoints.load(saved[max(saved)])
             state = jax.tree.unflatten(jax.tree.structure(chunk.state), stored["leaves"])
+            state = jax.tree.map(lambda x, y: np.broadcast_to(x, y.shape), state, chunk.state)
             chunk.state = shard(state, chunk.devices)
             chunk.seconds = float(stored.get("seconds", 0))
 
@@ -191,7 +196,8 @@ class Workdir:
         return {(*map(int, path.name.split("-")[-1].split("_")), 0)[:2]: path for path in complete}
 
 
-def _get_checkpoint_name(numbers: Sequence[int], chunk: Chunk) -> str:
+def _get_checkpoint_name(numbers: Sequence[int], chunk: Chunk, shape: tuple[int, ...] = ()) -> str:
     """It differs for another chunking, whose state would not fit. Those runs then start again."""
-    layout = [numbers, chunk.runs.seed.shape, *["streamed"] * isinstance(chunk, StreamedChunk)]
+    shape = shape or chunk.runs.seed.shape
+    layout = [numbers, shape, *["streamed"] * isinstance(chunk, StreamedChunk)]
     return f"{numbers[0]}-{zlib.crc32(json.dumps(layout).encode()):08x}"

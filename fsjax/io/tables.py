@@ -25,7 +25,7 @@ UNNUMBERED = 0  # The `first` of a part whose rows are not consecutive.
 SAMPLE_ROW_COUNT, SAMPLE_CELL_COUNT = 2000, 50
 # Cells that must show another decimal mark than the expected one, for it to be the file's.
 MIN_DECIMAL_EVIDENCE = 5
-# The fraction of integers from 10 to 999 at which 1.002 in the same column may be a thousand and two.
+# With this fraction of integers from 10 to 999, 1.002 in the same column may be a grouped integer.
 MIN_UNGROUPED_SHARE = 0.002
 # Stands for the position of a column, where the times are a DataFrame's index.
 INDEX_POSITION = -2

@@ -59,7 +59,19 @@ def convolve_natively(
         dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
         feature_group_count=group_count,
     )
+    is_same_shape = stride == 1 and not reflect and len(kernel) % 2
+    if is_same_shape and group_count == 1 and kernel.size > math.prod(shape):
+        x_gradient = functools.partial(_compute_input_gradient, convolution)
+        return Bilinear(convolution, x_gradient)(x, kernel, shape)
     return Bilinear(convolution)(x, kernel, shape)
+
+
+def _compute_input_gradient(
+    convolution: Callable[..., FeatureMap], kernel: FeatureMap, cotangent: FeatureMap
+) -> FeatureMap:
+    """Mirrors the feature map twice, where JAX's own rule would mirror the larger kernel."""
+    spatial_axes = range(1, cotangent.ndim - 1)
+    return jnp.flip(convolution(jnp.flip(cotangent, spatial_axes), kernel.mT), spatial_axes)
 
 
 def convolve_copies(

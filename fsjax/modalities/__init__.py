@@ -51,7 +51,7 @@ def fit_modality(source: Source, options: Options) -> Modality:
 
 
 def resolve_source(source: Any, options: Options) -> Any:
-    """Returns a table with the decimal mark that its columns show, and any other source as it is."""
+    """Returns a table with the decimal mark that its columns show. Other sources are unchanged."""
     if not isinstance(source, TableSource):
         return source
     roles = inference.get_user_roles(source, options)

@@ -10,10 +10,11 @@ import jax
 import numpy as np
 import safetensors.numpy
 from flax import traverse_util
+from flax.errors import FlaxError
 
 from fsjax.errors import InputError, report_read_errors
 from fsjax.networks.backbones import registry
-from fsjax.networks.backbones.custom import Backbone
+from fsjax.networks.backbones.custom import Backbone, get_inference_arguments
 from fsjax.networks.backbones.registry import CUSTOM, FAMILIES, Description, Pretrained
 from fsjax.plugins import find_plugin, import_plugin
 
@@ -62,14 +63,42 @@ def describe_backbone(backbone: str | Path | Backbone) -> str:
 
 
 def load_variables(description: Description) -> Pretrained:
-    """Returns a described backbone's variables by path."""
-    if description.family != CUSTOM:
-        return FAMILIES[description.family].convert(_read_tensors(description.source))
-    backbone = registry.get_custom_backbone(description.source)
+    """Returns a described backbone's variables by path, and checks that none is missing."""
+    network = registry.build_network(json.dumps(description._asdict()), "float32")
+    pixels = np.zeros((1, description.image_size, description.image_size, 3), np.float32)
+    try:
+        shapes = jax.eval_shape(lambda x: _initialize_for_inference(network, x), pixels)
+    except (FlaxError, TypeError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(
+            f"the backbone {description.source} must run in inference mode on pixels of shape "
+            f"{pixels.shape}, but fails: {reason}"
+        ) from error
+    if description.family == CUSTOM:
+        variables = _load_custom_variables(registry.get_custom_backbone(description), pixels)
+    else:
+        variables = FAMILIES[description.family].convert(_read_tensors(description.source))
+    for path, expected in traverse_util.flatten_dict(shapes, sep="/").items():
+        if path not in variables or np.shape(variables[path]) != expected.shape:
+            raise InputError(
+                f"the checkpoint of the backbone {description.source} has no "
+                f"{path.replace('/module/', '/', 1)} of shape {expected.shape}"
+            )
+    return variables
+
+
+def _initialize_for_inference(network: Any, pixels: Any) -> Any:
+    """Also applies the network, which fails if it needs random keys or updates its statistics."""
+    variables = network.init(jax.random.key(0), pixels)
+    network.apply(variables, pixels)
+    return variables
+
+
+def _load_custom_variables(backbone: Backbone, pixels: np.ndarray) -> Pretrained:
     variables: Any = backbone.checkpoint
     if variables is None:
-        pixels = np.zeros((1, backbone.image_size, backbone.image_size, 3), np.float32)
-        variables = backbone.module.init(jax.random.key(0), pixels)
+        arguments = get_inference_arguments(backbone.module.__call__)
+        variables = backbone.module.init(jax.random.key(0), pixels, **arguments)
     elif not isinstance(variables, Mapping):
         tensors = _read_tensors(str(variables))
         variables = backbone.convert_weights(tensors) if backbone.convert_weights else tensors
@@ -84,32 +113,58 @@ def _is_module_name(backbone: str) -> bool:
 
 
 def _describe_checkpoint(source: str) -> Description:
-    config = _read_json(source, "config.json")
+    if Path(source).is_file():
+        raise InputError(
+            f"{source}: is a file; expected the directory that holds config.json and "
+            f"{WEIGHTS_FILE}. Weights for a built-in backbone go in `weights`."
+        )
+    config = _read_json(_find_file(source, "config.json"))
     family = next((name for name, network in FAMILIES.items() if network.accepts(config)), None)
     if not family:
         raise InputError(
             f"{source}: is a {config.get('model_type') or config.get('architecture')}; expected a "
             "ResNet or Wide ResNet of timm or transformers, or a ViT or DINOv2 of transformers"
         )
+    activation = FAMILIES[family].ACTIVATION
+    if config.get("hidden_act", activation) != activation and not config.get("use_swiglu_ffn"):
+        raise InputError(f"{source}: hidden_act is {config['hidden_act']}; expected {activation}")
+    tensors = _read_tensors(source)
     with report_read_errors(source):
-        options = FAMILIES[family].infer_options(config, _read_tensors(source))
+        options = FAMILIES[family].infer_options(config, tensors)
     # timm keeps its preprocessing in the config, and transformers in a file of its own.
-    pixels = config.get("pretrained_cfg") or _read_json(source, "preprocessor_config.json", False)
-    for name in ("mean", "std"):
-        if values := pixels.get(name, pixels.get(f"image_{name}")):
-            options[name] = values
-    size = config.get("image_size") or pixels.get("input_size", [MAX_IMAGE_SIZE])[-1]
-    return Description(source, family, options, min(size, MAX_IMAGE_SIZE))
+    preprocessing = config.get("pretrained_cfg") or _read_preprocessing(source)
+    options |= _get_normalization(preprocessing)
+    size = config.get("image_size") or preprocessing.get("input_size", [MAX_IMAGE_SIZE])[-1]
+    checksum = registry.compute_checksum(tensors)
+    return Description(source, family, options, min(size, MAX_IMAGE_SIZE), checksum)
 
 
-def _read_json(source: str, name: str, is_required: bool = True) -> dict[str, Any]:
+def _get_normalization(preprocessing: Mapping[str, Any]) -> dict[str, list[float]]:
+    """Returns the "mean" and the "std" that a checkpoint states, for pixels from 0 to 1."""
+    stated = {x: preprocessing.get(x, preprocessing.get(f"image_{x}")) for x in ("mean", "std")}
+    if not preprocessing.get("do_normalize", True):
+        stated = {"mean": [0.0] * 3, "std": [1.0] * 3}
+    scale = 1 if preprocessing.get("do_rescale", True) else 255
+    return {name: [x / scale for x in values] for name, values in stated.items() if values}
+
+
+def _read_preprocessing(source: str) -> dict[str, Any]:
+    """A checkpoint may lack this file. A failure to fetch one that exists is an error."""
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
     try:
-        with report_read_errors(f"{source}/{name}"):
-            return json.loads(_find_file(source, name).read_bytes())
-    except InputError:
-        if is_required:
-            raise
-        return {}
+        path = _find_file(source, "preprocessor_config.json")
+    except InputError as error:
+        cause = error.__cause__
+        if isinstance(cause, EntryNotFoundError) and not isinstance(cause, LocalEntryNotFoundError):
+            return {}
+        raise
+    return _read_json(path) if path.exists() else {}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with report_read_errors(path):
+        return json.loads(path.read_bytes())
 
 
 def _read_tensors(source: str) -> dict[str, np.ndarray]:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from fsjax.errors import InputError
 from fsjax.kernels.normalization import l2_normalize
+from fsjax.kernels.resizing import resize_images
 from fsjax.networks.backbones.dinov2 import DINOv2
 from fsjax.networks.backbones.registry import build_network
 from fsjax.networks.backbones.resnet import ResNet18
@@ -47,12 +48,7 @@ class ImageExtractor(nn.Module):
         if images.shape[3:] not in ((1,), (3,)):
             raise InputError(f"these features need images, not shape {images.shape[1:]}")
         size = size or self.size
-        shape = (len(images), size, size, images.shape[3])
-        return (
-            jax.image.resize(images.astype(jnp.float32), shape, "cubic", precision=None)
-            if size
-            else images
-        )
+        return resize_images(images, size, size) if size else images
 
 
 class VGGFeatures(ImageExtractor):
@@ -150,7 +146,7 @@ class InspectionFeatures(ImageExtractor):
         return l2_normalize(jnp.concatenate(tokens, 1)).astype(jnp.float16)
 
     def _apply_defaults(self, images: Array, grid: tuple[int, int]) -> tuple[Array, Any, Array]:
-        small = _resize(images, PATCH * grid[0], PATCH * grid[1])
+        small = resize_images(images, PATCH * grid[0], PATCH * grid[1])
         full, hidden = DINOv2(self.dtype, name="dinov2").encode(small, COARSE_BLOCKS[-1] + 1)
         coarse = sum(normalize_layer(hidden[block]) for block in COARSE_BLOCKS)
         network = ResNet18(self.dtype, name="resnet18")
@@ -200,17 +196,12 @@ def _pool_average(x: Images, size: int) -> Float[Array, "batch rows columns chan
     return rows.reshape(batch_size, -1, width // size, size, channels).mean(3)
 
 
-def _resize(images: Array, height: int, width: int) -> Images:
-    shape = (len(images), height, width, images.shape[3])
-    return jax.image.resize(images.astype(jnp.float32), shape, "cubic", precision=None)
-
-
 def _extract_grid(
     network: Any, images: Array, grid: tuple[int, int]
 ) -> Float[Array, "batch rows columns dim"]:
     """Returns any backbone's patches on this grid, projected or padded to `WIDTH` channels."""
     cell = min(network.stride, STRIDE)
-    patches = network.extract_patches(_resize(images, cell * grid[0], cell * grid[1]))
+    patches = network.extract_patches(resize_images(images, cell * grid[0], cell * grid[1]))
     patches = jax.image.resize(
         patches, (len(images), *grid, channels := patches.shape[3]), "linear"
     )

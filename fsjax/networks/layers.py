@@ -21,7 +21,7 @@ IMAGENET_STD: Final = (0.229, 0.224, 0.225)
 # PyTorch's default, uniform in +-1/sqrt(fan-in).
 uniform_init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 kaiming_init = nn.initializers.kaiming_uniform()
-BATCH_NORM_MOMENTUM = 0.9
+BATCH_NORM_MOMENTUM: Final = 0.9
 
 Images = Real[Array, "batch height width channels"]
 

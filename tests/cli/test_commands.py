@@ -129,7 +129,7 @@ def test_a_row_that_is_off_in_every_column_still_gets_a_reason(tmp_path):
 def test_any_method_by_name(capsys):
     np.save("normal.npy", np.random.default_rng(0).normal(size=(50, 8, 2)))
     assert run("fit normal.npy --out m --method series_memory --config model.neighbours=3") == 0
-    assert fsjax.load("m").model_.method.neighbours == 3
+    assert fsjax.load("m").model_.method.scorer.neighbours == 3
     assert run("fit normal.npy --out m --method svm") == 2
     assert "deep_svdd, defect_memory, drocc" in capsys.readouterr().err
 

@@ -8,10 +8,11 @@ import optax
 import pytest
 
 from fsjax import backend, files
-from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
+from fsjax.engine.schedule import Schedule
 from fsjax.methods.fewsome import FewSOMEMethod
 from fsjax.methods.neutral import NeuTraLADMethod
+from fsjax.methods.neutral_extensions import ExtendedNeuTraLAD
 from tests.helpers import (
     assert_trees_close,
     build_score_function,
@@ -81,12 +82,13 @@ def test_devices_and_chunks_do_not_change_results(devices, memory, chunks):
     ("method", "shape", "count", "size"),
     [
         (
-            METHODS["neutral"].replace(exposure="hard"),
+            ExtendedNeuTraLAD(**vars(METHODS["neutral"]), exposure="hard"),
             (5,),
             900,
             800,
         ),  # The last batch leaves two devices with nothing.
         (NeuTraLADMethod(network="series", transformations=2, encoder_depth=3), (64, 2), 20, 13),
+        (HEAD, (64, 4), 20, 13),
     ],
 )
 def test_one_fit_shared_by_devices_equals_it_on_one(method, shape, count, size):
@@ -108,7 +110,7 @@ def test_a_shared_batch_gives_the_gradient_of_the_whole():
     for count in (3, 1):
         population = Population([member], draw_normal(770, 5), devices=tuple(jax.devices()[:count]))
         (chunk := next(population.iterate_chunks())).advance()
-        first = optax.tree.get(chunk.state.optimizer, "mu")
+        first = optax.tree.get(chunk.state.optimizer_state, "mu")
         moments.append(jax.tree.map(lambda x: np.asarray(x)[0], first))
     assert max(np.abs(x).max() for x in jax.tree.leaves(moments[1])) > 1e-3
     assert_trees_close(*moments, 1e-6)
@@ -208,7 +210,7 @@ def test_a_segment_is_timed_without_its_compilation(monkeypatch):
         Population([MemberSpec(HEAD, Schedule(epochs=99), 0, np.arange(8))], POOL).iterate_chunks()
     )
     chunk._advance = SlowProgram()
-    monkeypatch.setattr("fsjax.engine.population.time.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("fsjax.engine.chunks.time.perf_counter", lambda: clock[0])
     for _ in range(3):
         chunk.advance()
     assert (chunk.epoch, chunk.seconds) == (32 + 4 + 4, 10)

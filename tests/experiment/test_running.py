@@ -7,16 +7,17 @@ import sys
 import time
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from fsjax import config as configs
 from fsjax import experiment
-from fsjax.engine.population import Chunk
+from fsjax.engine.chunks import Chunk
 from fsjax.errors import InputError
 from fsjax.experiment.plan import Plan
-from fsjax.pipeline.pool import Pool, build_population
-from tests.helpers import draw_normal, load_config
+from tests.helpers import draw_normal, load_config, make_batch
 
 pytestmark = pytest.mark.slow
 
@@ -121,6 +122,7 @@ def unbroken(tmp_path_factory):
     return read_results(workdir)
 
 
+@pytest.mark.integration
 def test_killed_while_saving_and_restarted(tmp_path, unbroken):
     for pattern in ("runs/*tmp*", "runs/*.json"):
         kill_when(subprocess.Popen(build_command(tmp_path, **MANY)), tmp_path, pattern)
@@ -129,6 +131,7 @@ def test_killed_while_saving_and_restarted(tmp_path, unbroken):
     assert read_results(tmp_path) == unbroken
 
 
+@pytest.mark.integration
 def test_two_hosts_share_the_runs_and_resume_after_a_kill(tmp_path, unbroken):
     def hosts():
         with socket.socket() as free:
@@ -204,7 +207,7 @@ def test_train_py_prints_one_line_for_a_mistake(tmp_path, flag, message):
     done = subprocess.run(
         build_command(tmp_path, f"--config.{flag}"), capture_output=True, text=True
     )
-    assert done.returncode == 1
+    assert done.returncode == 2
     assert len(done.stderr.splitlines()) == 1
     assert message in done.stderr
 
@@ -230,19 +233,29 @@ SHAPES = {"table": (6,), "series": (20, 3)}
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("configs/*.py")))
-def test_every_config_builds_its_network(tmp_path, name):
+def test_every_config_has_a_scalar_loss_and_a_score_for_each_example(tmp_path, name):
     config = load_config(name, seeds=(0,), data__normal_classes=(0,), data__shots=2)
     config.data.source = "sample"
     if shape := SHAPES.get(config.model.get("network")):
         config.data.source = str(tmp_path / "data.npz")
         x, y = draw_normal(12, *shape), np.arange(12) % 2
         np.savez(config.data.source, x_train=x, y_train=y, x_test=x, y_test=y)
-    # The estimate of memory traces `init`, the loss, its gradient and `finish`.
     plan = Plan(configs.resolve_config(config))
-    run, *_ = plan.build_runs(plan.trials[-1:])
-    pool = Pool(run.training_set, run.recipe.features)
-    population = build_population([(run.recipe, pool, run.rows)])
-    assert population.bytes_per_run > pool.examples[0].nbytes / 2
+    trial = plan.trials[-1]
+    if plan.runs_detector:  # `test_streamed.py` runs that config.
+        assert len(trial.split.train) == 2
+        return
+    method, features = trial.recipe.method, plan.get_feature_shape(trial)
+
+    def run(x, key):
+        batch = make_batch(x)
+        variables = method.init(key, batch, {})
+        loss = method.loss(variables, batch, key, jnp.int32(0))[0] if config.train.epochs else 0.0
+        return loss, method.score(method.finish(variables, batch), x)
+
+    x = jax.ShapeDtypeStruct((3, *features.shape[1:]), features.dtype)
+    loss, scores = jax.eval_shape(run, x, jax.random.key(0))
+    assert (loss.shape, scores.shape, scores.dtype) == ((), (3,), np.float32)
 
 
 @pytest.mark.parametrize(
@@ -270,6 +283,6 @@ def test_without_models_a_workdir_keeps_results_and_history(tmp_path):
     )
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["0.json"]
     history = json.loads((tmp_path / "history" / "0.json").read_text())["0"]
-    assert len(history["losses"]) == len(history["spreads"]) == 6 and history["seconds"] > 0
+    assert len(history["loss"]) == len(history["spread"]) == 6 and history["seconds"] > 0
     with pytest.raises(InputError, match="keep_models"):
         experiment.evaluate(tmp_path)

@@ -8,8 +8,8 @@ from sklearn.metrics import roc_auc_score
 from tensorboardX.proto.event_pb2 import Event
 
 from fsjax import experiment
-from fsjax.datasets import mvtec, sources, tfds
-from fsjax.engine import population
+from fsjax.datasets import industrial, sources, tfds
+from fsjax.engine import chunks
 from fsjax.evaluation import pixels
 from fsjax.experiment.workdir import Workdir
 from tests.datasets import test_sources  # noqa: F401 (It registers a builder.)
@@ -28,8 +28,8 @@ def read_scalars(path):
 @pytest.mark.slow
 def test_a_streamed_run_equals_a_resident_one_across_an_interruption(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    monkeypatch.setattr(population, "WINDOW_BYTES", 15_000)
-    monkeypatch.setattr(population, "SEGMENT_SECONDS", 0)
+    monkeypatch.setattr(chunks, "WINDOW_BYTES", 15_000)
+    monkeypatch.setattr(chunks, "SEGMENT_SECONDS", 0)
     changes = {
         "data__source": "tfds:tiny_fashion",
         "data__shots": 0,
@@ -39,17 +39,18 @@ def test_a_streamed_run_equals_a_resident_one_across_an_interruption(tmp_path, m
     changes |= {"train__batch_size": 2, "train__epochs": 2, "engine__checkpoint_seconds": 0.0}
     resident = experiment.train(make_cheap_config(**changes), tmp_path / "resident")
     config = make_cheap_config(**changes, engine__stream="always")
-    save = Workdir.save_progress
+    prepare = Workdir.prepare_progress
     positions = []
 
-    def save_and_stop(self, chunk, position, *rest):
-        save(self, chunk, position, *rest)
-        positions.append(position)
+    def save_and_stop(self, numbers, chunk):
+        prepare(self, numbers, chunk)()
+        positions.append(position := (chunk.epoch, chunk.step))
         if position[0] == 1 and position[1] and len(set(positions)) == len(positions) < 50:
             positions.append(position)
             raise OSError("stopped")
+        return lambda: None
 
-    monkeypatch.setattr(Workdir, "save_progress", save_and_stop)
+    monkeypatch.setattr(Workdir, "prepare_progress", save_and_stop)
     with pytest.raises(OSError, match="stopped"):
         experiment.train(config, tmp_path / "streamed")
     stopped_count = len(positions)
@@ -57,13 +58,13 @@ def test_a_streamed_run_equals_a_resident_one_across_an_interruption(tmp_path, m
         pytest.approx(row, abs=1e-6) for row in resident
     ]
     assert all(position > positions[stopped_count - 1] for position in positions[stopped_count:])
-    histories = [Workdir(tmp_path / name).read_history() for name in ("resident", "streamed")]
+    histories = [Workdir(tmp_path / name).read_histories() for name in ("resident", "streamed")]
     np.testing.assert_allclose(
-        *([run["losses"] for run in one.values()] for one in histories), rtol=1e-5
+        *([run["loss"] for run in one.values()] for one in histories), rtol=1e-5
     )
-    scalars = read_scalars(next(tmp_path.glob("streamed/tensorboard/0,*/events*")))
+    scalars = read_scalars(next(tmp_path.glob("resident/tensorboard/0,*/events*")))
     assert [x for tag, x in scalars if tag == "train/loss"] == pytest.approx(
-        histories[0][0]["losses"], rel=1e-5
+        histories[0][0]["loss"], rel=1e-5
     )
     assert dict(scalars)["test/auc"] == pytest.approx(resident[0]["auc"])
 
@@ -112,14 +113,13 @@ def write_visa(root):
 @pytest.mark.slow
 def test_a_root_of_categories_gives_pixel_metrics_at_any_image_size(tmp_path):
     write_visa(tmp_path / "visa")
-    assert mvtec.load_mask(
+    assert industrial.load_mask(
         sources.load(str(tmp_path / "visa/fryum")).masks[1]
     ).mean() == pytest.approx(1 / 12, rel=0.1)
     changes = {
         "data__source": str(tmp_path / "visa"),
         "data__shots": 3,
-        "data__image_size": 100,
-        "features__size": 70,
+        "model__resolution": 100,
     }
     rows = experiment.train(load_config("defects_mvtec", seeds=(0,), **changes), tmp_path / "run")
     assert [row["normal_class"] for row in rows] == ["candle", "fryum"]

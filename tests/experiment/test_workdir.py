@@ -14,7 +14,7 @@ from gcp_storage_emulator.server import create_server
 
 from fsjax import InputError, experiment
 from fsjax.engine import loop
-from fsjax.engine.population import Chunk
+from fsjax.engine.chunks import Chunk
 from fsjax.experiment.workdir import Workdir
 from tests.experiment.test_running import build_command, make_cheap_config, read_results
 
@@ -22,13 +22,13 @@ pytestmark = pytest.mark.slow
 
 
 def record_trained_runs(monkeypatch):
-    trained, save = [], Workdir.save_history
+    trained, save = [], Workdir.save_histories
 
-    def counted(self, chunk, runs):
-        trained.extend(runs)
-        save(self, chunk, runs)
+    def record_and_save(self, histories):
+        trained.extend(histories)
+        save(self, histories)
 
-    monkeypatch.setattr(Workdir, "save_history", counted)
+    monkeypatch.setattr(Workdir, "save_histories", record_and_save)
     return trained
 
 
@@ -61,11 +61,12 @@ def test_one_changed_pixel_is_refused(tmp_path, sample, name):
             again(tmp_path / "run")
 
 
+@pytest.mark.integration
 def test_of_two_processes_started_together_one_is_refused(tmp_path):
     alphas, alone = (0.1, 9.0), tmp_path / "alone"
     both = [subprocess.Popen(build_command(tmp_path, model__alpha=alpha)) for alpha in alphas]
     statuses = [process.wait(120) for process in both]
-    assert sorted(statuses) == [0, 1]
+    assert sorted(statuses) == [0, 2]
     alpha = alphas[statuses.index(0)]
     # Also in a subprocess, since the number of devices changes the rounding.
     subprocess.run(build_command(alone, model__alpha=alpha), check=True)
@@ -74,6 +75,7 @@ def test_of_two_processes_started_together_one_is_refused(tmp_path):
     assert experiment.train(winner, tmp_path) == experiment.train(winner, alone)
 
 
+@pytest.mark.integration
 def test_a_process_that_cannot_write_its_checkpoint_prints_one_line_and_resumes(tmp_path):
     def small_files_only():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -81,7 +83,7 @@ def test_a_process_that_cannot_write_its_checkpoint_prints_one_line_and_resumes(
 
     arguments = build_command(tmp_path, model__embedding_size=512)
     done = subprocess.run(arguments, capture_output=True, text=True, preexec_fn=small_files_only)
-    assert done.returncode == 1 and len(done.stderr.splitlines()) == 1
+    assert done.returncode == 2 and len(done.stderr.splitlines()) == 1
     assert "File too large" in done.stderr and str(tmp_path) in done.stderr
     assert len(experiment.train(make_cheap_config(model__embedding_size=512), tmp_path)) == 4
 
@@ -115,7 +117,6 @@ def bucket(tmp_path, monkeypatch):
     server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
     server.start()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("EPATH_USE_TF", "0")
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
     # Anonymous, so that it looks for no credentials anywhere.
     monkeypatch.setitem(fsspec.config.conf, "gcs", {"token": "anon", "skip_instance_cache": True})
@@ -124,6 +125,7 @@ def bucket(tmp_path, monkeypatch):
     server.stop()
 
 
+@pytest.mark.integration
 def test_a_bucket_holds_the_workdir_and_an_upload_that_was_cut_short_is_made_again(
     bucket, tmp_path, monkeypatch
 ):
@@ -152,6 +154,7 @@ def test_a_bucket_holds_the_workdir_and_an_upload_that_was_cut_short_is_made_aga
         experiment.train(config, "gcs://bucket/run")
 
 
+@pytest.mark.integration
 def test_in_a_bucket_a_job_that_is_overtaken_stops_before_it_saves(bucket, monkeypatch):
     finish = Chunk.finish
 

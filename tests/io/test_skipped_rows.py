@@ -77,8 +77,7 @@ def test_a_workbooks_numbers_ignore_the_decimal_mark_and_a_hidden_sheet_is_not_r
         sheet.append(row)
     book.active = 1
     book.save(tmp_path / "t.xlsx")
-    source = read_table(tmp_path / "t.xlsx")
-    source.resolve_decimal_mark([0, 1])
+    source = read_table(tmp_path / "t.xlsx").with_decimal_mark([0, 1])
     assert source.parse(source.load_all(), 0).tolist() == [1.234] * 6 + [2.5]
 
 

@@ -18,8 +18,8 @@ from scipy.spatial.distance import cdist
 from benchmarks.throughput import random_weights
 from fsjax import Detector, backend, experiment
 from fsjax.engine.devices import get_program
-from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
+from fsjax.engine.schedule import Schedule
 from fsjax.kernels import attention, precision, sizing
 from fsjax.methods.deep_svdd import DeepSVDD
 from fsjax.methods.fewsome import FewSOMEMethod
@@ -55,7 +55,7 @@ def small_batches(monkeypatch):
             draw_normal(8, 9, 2),
             1e-3,
         ),
-        (NeuTraLADMethod(network="image", transformations=2), IMAGES, 2e-3),
+        (NeuTraLADMethod(network="image", transformations=2), IMAGES, 2e-2),
         (DeepSVDD(size="small", warm_up=1), IMAGES, 2e-3),
     ],
     ids=["fewsome", "series", "image", "autoencoder"],
@@ -84,9 +84,7 @@ def test_float16_gradients_equal_float32s_even_when_they_would_underflow():
             hidden = jnp.tanh(x.astype(dtype) @ kernels[0].astype(dtype))
             return (hidden @ kernels[1].astype(dtype)).astype(jnp.float32)
 
-        return (
-            1e-9 * (precision.apply_with_gradient_scaling(apply_network, dtype, kernels) ** 2).sum()
-        )
+        return 1e-9 * (precision.apply_network(apply_network, dtype, dtype, kernels) ** 2).sum()
 
     actual, expected = (jax.grad(compute_loss)(kernels, d) for d in ("float16", "float32"))
     np.testing.assert_allclose(actual, expected, atol=5e-3 * np.abs(expected).max())

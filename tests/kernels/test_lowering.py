@@ -10,16 +10,14 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from fsjax.calibration import conformal
 from fsjax.engine import loop
 from fsjax.engine.devices import Program
-from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
+from fsjax.engine.schedule import Schedule
 from fsjax.engine.streaming import BlockLoop
 from fsjax.methods.deep_svdd import DeepSVDD
-from fsjax.methods.defect_memory import DefectMemory
 from fsjax.methods.drocc import DROCC
-from fsjax.methods.fewsome import FewSOMEMethod
-from fsjax.methods.memory import Memory
+from fsjax.methods.fewsome_extensions import ExtendedFewSOME
+from fsjax.methods.memory import DefectMemory, Memory, PatchMemory
 from fsjax.methods.neutral import NeuTraLADMethod
-from fsjax.methods.patch_memory import PatchMemory
 from fsjax.pipeline.apply import Params, apply_unexplained
 from fsjax.pipeline.extractor import Extractor
 from tests.helpers import make_batch
@@ -30,7 +28,7 @@ H100, T4, TPU = (
     ("gpu", 7.5, "cuda", "f16"),
     ("tpu", 0.0, "tpu", "bf16"),
 )
-VGG = FewSOMEMethod(weights="kaiming", embedding_size=16)
+VGG = ExtendedFewSOME(weights="kaiming", embedding_size=16)
 
 
 @pytest.fixture(params=[H100, T4, TPU], ids=["H100", "T4", "TPU"])
@@ -85,7 +83,10 @@ def test_the_photo_backbones_use_16_bits_channels_last_and_one_scanned_block(dev
 
 @pytest.mark.parametrize(
     ("method", "token_count", "product_count"),
-    [(DefectMemory(rows=5, columns=5, coarse_columns=4), 1 + 16 + 25, 2), (PatchMemory(), 26, 1)],
+    [
+        (DefectMemory.from_mapping({"rows": 5, "columns": 5, "coarse_columns": 4}), 1 + 16 + 25, 2),
+        (PatchMemory(), 26, 1),
+    ],
 )
 def test_the_patch_search_is_one_product_for_the_batch(device, method, token_count, product_count):
     params = build_abstract_params(method, np.zeros((100, token_count, 384), "f2"))
@@ -100,7 +101,9 @@ def test_the_patch_search_is_one_product_for_the_batch(device, method, token_cou
 
 
 def test_a_table_search_proposes_on_tensor_cores_and_factorises(device):
-    params = build_abstract_params(Memory(neighbours=16), np.zeros((4096, 30), "f"))
+    params = build_abstract_params(
+        Memory.from_mapping({"neighbours": 16}), np.zeros((4096, 30), "f")
+    )
     text = lower(device, apply_unexplained, params, np.zeros((64, 30), "f"))
     (search, _), *exact = find_operations(text, "dot_general")
     assert ("4096x90xf32" in search and "[HIGH, HIGH]" in search) == (device == H100)
@@ -122,9 +125,34 @@ def test_only_fewsomes_network_is_rounded(device, dtype):
 
 
 def test_fewsome_trains_resnet_in_float32_unless_asked(device):
-    method = FewSOMEMethod(backbone="resnet18")
-    assert method.resolved_dtype == "float32"
-    assert method.replace(dtype="float16").resolved_dtype == "float16"
+    method = ExtendedFewSOME(backbone="resnet18")
+    assert method.build_network().backbone.dtype == "float32"
+    assert method.replace(dtype="float16").build_network().backbone.dtype == "float16"
+
+
+@pytest.mark.parametrize(
+    ("changes", "shape", "is_16_bit"),
+    [
+        ({"network": "image"}, (8, 8, 1), True),
+        ({"network": "features", "scaling": "unit"}, (8,), True),
+        ({"network": "series", "encoder_depth": 3}, (8, 2), False),  # Its values are unbounded.
+        ({"network": "table"}, (8,), False),
+    ],
+)
+def test_neutral_networks_use_tensor_cores_unless_float32_is_asked(
+    device, changes, shape, is_16_bit
+):
+    method, x = NeuTraLADMethod(transformations=2, **changes), np.zeros((4, *shape), "f")
+    variables = build_abstract_params(method, x).variables
+
+    def find_products(dtype):
+        text = lower(device, lambda *a: method.replace(dtype=dtype).embed_views(*a), variables, x)
+        return find_operations(text, "dot_general") + find_operations(text, "convolution")
+
+    rounded, exact = find_products("auto"), find_products("float32")
+    assert (device[3] in {types[0] for _, types in rounded}) == is_16_bit
+    assert not any("HIGHEST" in line for line, _ in rounded)
+    assert exact and all("HIGHEST" in line for line, _ in exact)
 
 
 @pytest.mark.slow
@@ -170,7 +198,9 @@ def test_training_and_scoring_lower_for_two_devices(emulate_platform, platform, 
 
 def test_a_frame_too_large_for_one_product_is_searched_in_parts(emulate_platform):
     emulate_platform("gpu")
-    method = DefectMemory(rows=256, columns=256, coarse_columns=4, fine_capacity=65536)
+    method = DefectMemory.from_mapping(
+        {"rows": 256, "columns": 256, "coarse_columns": 4, "fine_capacity": 65536}
+    )
     params = build_abstract_params(method, np.zeros((2, 17 + 256**2, 8), "f2"))
     x = jax.ShapeDtypeStruct((1, 17 + 256**2, 8), "f2")
     compiled = jax.jit(method.explain).lower(params.variables, x).compile()

@@ -7,8 +7,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fsjax import InputError
-from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
+from fsjax.engine.schedule import Schedule
 from fsjax.evaluation.metrics import compute_auc
 from fsjax.methods.deep_svdd import DeepSVDD
 from fsjax.methods.drocc import DROCC

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fsjax import FewSOME, InputError
-from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
+from fsjax.engine.schedule import Schedule
 from fsjax.methods.fewsome import FewSOMEMethod
 from fsjax.networks import weights
 from tests.helpers import (

@@ -5,12 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from fsjax.engine.schedule import Schedule
 from fsjax.engine.population import MemberSpec, Population
+from fsjax.engine.schedule import Schedule
 from fsjax.kernels.top_k import find_top_k_indices
-from fsjax.methods.fewsome import FewSOMEMethod
-from fsjax.methods.memory import Memory
-from fsjax.methods.patch_memory import PatchMemory
+from fsjax.methods.fewsome_extensions import ExtendedFewSOME
+from fsjax.methods.memory import Memory, PatchMemory
 from tests.helpers import build_explain_function, build_score_function, draw_normal, fit_method
 
 
@@ -22,7 +21,11 @@ def mahalanobis(query, references, neighbors):
 
 
 def test_ridge_is_the_shrunk_mahalanobis_distance_whatever_the_padding():
-    method, x, tests = Memory(neighbours=8), draw_normal(30, 12), draw_normal(10, 12, seed=1)
+    method, x, tests = (
+        Memory.from_mapping({"neighbours": 8}),
+        draw_normal(30, 12),
+        draw_normal(10, 12, seed=1),
+    )
     members = [MemberSpec(method, Schedule(epochs=0), 0, np.arange(count)) for count in (5, 30)]
     for member, trained in zip(members, Population(members, x).train(), strict=True):
         expected = np.array([mahalanobis(query, x[member.rows], 8) for query in tests])
@@ -35,7 +38,7 @@ def test_ridge_is_the_shrunk_mahalanobis_distance_whatever_the_padding():
 
 @pytest.mark.parametrize("count", [9, 40])  # All the references, and the nearest of them.
 def test_fewsomes_ridge_is_that_distance_between_embeddings(count):
-    method = FewSOMEMethod(backbone="none", embedding_size=12, scorer="ridge", alpha=0.0)
+    method = ExtendedFewSOME(backbone="none", embedding_size=12, scorer="ridge", alpha=0.0)
     x, tests = draw_normal(count, 12), draw_normal(10, 12, seed=1)
     model = fit_method(method, x, epochs=0).model
     references, queries = (
@@ -46,7 +49,11 @@ def test_fewsomes_ridge_is_that_distance_between_embeddings(count):
 
 
 def test_one_neighbour_is_the_nearest_reference():
-    method, x, tests = Memory(neighbours=1), draw_normal(30, 4), draw_normal(10, 4, seed=1)
+    method, x, tests = (
+        Memory.from_mapping({"neighbours": 1}),
+        draw_normal(30, 4),
+        draw_normal(10, 4, seed=1),
+    )
     scores = build_score_function(method, fit_method(method, x, epochs=0).model)(tests)
     np.testing.assert_allclose(scores, cdist(tests, x).min(1), rtol=1e-5)
 
@@ -57,7 +64,7 @@ def tokens(count, seed):
 
 
 def test_blocked_patch_search_equals_a_full_one():
-    method, x, tests = PatchMemory(whole_weight=0.0), tokens(11, 0), tokens(3, 1)
+    method, x, tests = PatchMemory.from_mapping({"whole_weight": 0.0}), tokens(11, 0), tokens(3, 1)
     model = fit_method(method, x, epochs=0).model
     assert len(model["memory"]["patches"]) > 1
     expected = cdist(tests[:, 1:].reshape(-1, 8), x[:, 1:].reshape(-1, 8)).min(1).reshape(3, -1)
@@ -71,7 +78,8 @@ def test_blocked_patch_search_equals_a_full_one():
 def test_the_bank_is_bounded_and_covers_every_image_and_position():
     x = np.zeros((1000, 1 + 15 * 15, 2), np.float32)
     x[..., 0], x[..., 1] = np.arange(1000)[:, None], np.arange(226)
-    bank = fit_method(PatchMemory(patch_capacity=2048), x, epochs=0).model["memory"]["patches"]
+    method = PatchMemory.from_mapping({"patch_capacity": 2048})
+    bank = fit_method(method, x, epochs=0).model["memory"]["patches"]
     assert bank.shape == (2, 2, 1024)
     assert (len(np.unique(bank[:, 0])), len(np.unique(bank[:, 1]))) == (1000, 225)
 
@@ -90,7 +98,7 @@ def test_highest_equals_a_stable_sort_even_among_ties(count, k, distinct):
 @pytest.mark.parametrize("columns", [3, 40])
 def test_a_row_alone_breaks_ties_between_neighbours_as_it_does_in_a_batch(columns):
     x = np.random.default_rng(0).integers(4, size=(2060, columns)).astype(np.float32)
-    method = Memory(standardise=True, neighbours=16)
+    method = Memory.from_mapping({"standardise": True, "neighbours": 16})
     score = build_score_function(method, fit_method(method, x[60:], epochs=0).model)
     alone = np.concatenate([score(row[None]) for row in x[:60]])
     np.testing.assert_allclose(alone, score(x[:60]), rtol=1e-4, atol=1e-5)

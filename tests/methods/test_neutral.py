@@ -6,7 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fsjax
-from fsjax.methods.neutral import FORMS, NeuTraLADMethod, compute_contrastive_loss, compute_cosines
+from fsjax.losses import deterministic_contrastive_loss
+from fsjax.methods.neutral import NeuTraLADMethod
+from fsjax.methods.neutral_extensions import ExtendedNeuTraLAD
+from fsjax.networks.transformations import FORMS
 from tests.helpers import (
     assert_gradient_matches,
     build_score_function,
@@ -118,18 +121,16 @@ def test_scores_do_not_depend_on_their_batch_under_batch_norm():
 @given(st.integers(0, 1000), st.floats(1e-4, 10), st.floats(1e-3, 1e3))
 def test_loss_is_finite_positive_and_blind_to_length(seed, temperature, scale):
     latents = jnp.asarray(draw_normal(4, 3, 5, seed=seed))
-    loss = compute_contrastive_loss(compute_cosines(latents), temperature)
+    loss = deterministic_contrastive_loss(latents, temperature)
     assert (np.isfinite(loss) & (loss >= 0)).all()
-    scaled = compute_contrastive_loss(compute_cosines(scale * latents), temperature)
+    scaled = deterministic_contrastive_loss(scale * latents, temperature)
     np.testing.assert_allclose(scaled, loss, atol=1e-5 / temperature)
 
 
 @pytest.mark.parametrize(("exposure", "weight"), [("hard", 1), ("soft", 0.5)])
 def test_outlier_exposure_trains_the_worst_share_as_anomalies(exposure, weight):
-    method, x = (
-        SMALL.replace(exposure=exposure, anomaly_share=0.3, temperature=1.0),
-        draw_normal(7, 4),
-    )
+    method = ExtendedNeuTraLAD(**vars(SMALL), exposure=exposure, anomaly_share=0.3)
+    method, x = method.replace(temperature=1.0), draw_normal(7, 4)
     variables = jax.jit(method.init)(KEY, make_batch(x), {})
     p = np.array([fractions(method, variables["params"], row) for row in x])
     as_normal, as_anomaly = (-np.log(each).sum(1) / (3 * np.log(3)) for each in (p, 1 - p))

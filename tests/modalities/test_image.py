@@ -201,7 +201,7 @@ def test_relative_distances_and_radii_follow_their_definitions(emulate_platform,
     np.testing.assert_allclose(
         radii, np.where(owners[:, None] == owners, 9, between).min(1), atol=1e-4
     )
-    positions = 0.5 * patch_bank.compute_position_encodings(15, 20)
+    positions = 0.5 * patch_bank.compute_position_encodings(15, 20, 0.08)
     distances = np.linalg.norm(
         np.c_[x[4], positions][:, None] - np.c_[kept.T, positions[cells]], axis=2
     )

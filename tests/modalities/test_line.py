@@ -7,7 +7,7 @@ from PIL import Image, ImageFilter
 import fsjax
 from fsjax import Detector
 from fsjax.modalities.image import jitter
-from fsjax.neighbors import pose
+from fsjax.scoring.pose import PoseSearch
 from tests.modalities.test_image import PARTS, add_stain, make_board
 
 OTHER_PARTS = {(30, 60): (220, 220, 220), (70, 140): (20, 20, 20)}
@@ -93,7 +93,7 @@ def test_a_pose_is_that_of_the_shifted_or_rotated_template(rows, columns, turns)
     cells = np.rot90(np.roll(template, (rows, columns), (0, 1)), -turns).reshape(1, 400, 2)
     expected = [columns / 20, rows / 20, 90 * turns] if (rows, columns) != (1, 0) else [0, 0, 0]
     np.testing.assert_allclose(
-        pose.estimate_poses(cells, template.reshape(400, 2), 20)[0],
+        PoseSearch().estimate_poses(cells, template.reshape(400, 2), 20)[0],
         expected,
         1e-6,
     )

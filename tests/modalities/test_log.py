@@ -15,10 +15,11 @@ from fsjax import Detector, InputError, NeuTraLAD, modalities
 from fsjax.cli import main
 from fsjax.io import live
 from fsjax.io.dispatch import open_source
-from fsjax.methods import scale_memory
+from fsjax.methods.memory import ScaleMemory
 from fsjax.modalities.base import Options
 from fsjax.modalities.log import windows
 from fsjax.modalities.log.stream_state import Signal
+from fsjax.scoring import scales
 from tests.helpers import build_score_function, draw_normal, fit_method, measure_false_alarms
 
 
@@ -314,8 +315,8 @@ def test_descriptions_equal_their_definitions(window, channels, seed):
 def test_the_score_is_the_mean_of_nearest_distances_in_held_out_units():
     x, new = draw_normal(60, 3, 2, 4) * np.float32([1, 2, 3, 4]), draw_normal(5, 3, 2, 4, seed=1)
     new[0, 2] = np.nan
-    method = scale_memory.ScaleMemory()
-    variances, shrinkage = x.var(0), scale_memory.SHRINKAGE
+    method = ScaleMemory()
+    variances, shrinkage = x.var(0), scales.SHRINKAGE
     usual = variances.mean((1, 2), keepdims=True)
     weights = np.sqrt(usual * (1 + shrinkage) / (variances + shrinkage * usual))
 

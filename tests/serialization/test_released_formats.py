@@ -31,7 +31,7 @@ MODELS = [
 def change_default(value):
     if isinstance(value, tuple):
         return tuple(map(change_default, value))
-    return value * 0.7 if type(value) is float else value
+    return value * 0.9 if type(value) is float else value
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -33,7 +33,7 @@ from fsjax.modalities.table.columns import AnyColumn
 from fsjax.modalities.table.parsing import hash_numbers
 from fsjax.modalities.table.relations import format_alternatives
 
-# The window "auto" at many scales and at one, if the normal log holds `MIN_WINDOWS_PER_LOG` of them.
+# The window "auto" at many scales and at one, if the normal log holds `MIN_WINDOWS_PER_LOG` such.
 AUTO_WINDOW, AUTO_RAW_WINDOW, MIN_WINDOWS_PER_LOG = 128, 32, 4
 # A raw window is averaged down to this many steps.
 MAX_RAW_STEPS = 128
@@ -267,7 +267,7 @@ class LogModality(SequentialModality, tag="log"):
 
 
 def _resolve_window(options: Options, found: RowOrdering, run_length: float) -> int:
-    """Converts `options.window` to rows. `run_length` is the typical length of one machine's run."""
+    """Converts `options.window` to rows. `run_length` is the typical row count of a machine."""
     if options.window == "auto":
         longest = AUTO_WINDOW if options.scales else AUTO_RAW_WINDOW
         return int(np.clip(run_length / MIN_WINDOWS_PER_LOG, 2, longest))

@@ -9,11 +9,22 @@ import numpy as np
 from fsjax.networks.backbones.transformer import VisionTransformer
 
 Tensors = Mapping[str, np.ndarray]
+# Parts of the tensors' names, and what replaces them. Those with "_proj" are from transformers 5.
+RENAMED_PARTS = {
+    "weights_in": "fc1",
+    "weights_out": "fc2",
+    "down_proj": "fc2",
+    "q_proj": "attention.query",
+    "k_proj": "attention.key",
+    "v_proj": "attention.value",
+    "o_proj": "output.dense",
+}
 
 
 class DINOv2(VisionTransformer):
     """Its constants name the checkpoint of the defaults."""
 
+    ACTIVATION = "gelu"
     REPOSITORY = "facebook/dinov2-small"
     REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
     SHA256 = "3a697b872089933d345fd71087af86e85ff31886cf1e2654763dc1884ef2af27"
@@ -42,13 +53,7 @@ class DINOv2(VisionTransformer):
     @staticmethod
     def convert(tensors: Tensors) -> dict[str, Any]:
         """Converts the names and layouts of the transformers library."""
-        tensors = {
-            name.removeprefix("dinov2_with_registers.")
-            .removeprefix("dinov2.")
-            .replace("weights_in", "fc1")
-            .replace("weights_out", "fc2"): tensor
-            for name, tensor in tensors.items()
-        }
+        tensors = _normalize_tensors(tensors)
         positions = tensors["embeddings.position_embeddings"][0]
         projection, (count, width) = "embeddings.patch_embeddings.projection", positions.shape
         kernel = tensors[f"{projection}.weight"].transpose(2, 3, 1, 0)
@@ -70,3 +75,19 @@ class DINOv2(VisionTransformer):
                 else:
                     variables[f"frozen/{block}/{rest}"] = tensor
         return variables
+
+
+def _normalize_tensors(tensors: Tensors) -> dict[str, np.ndarray]:
+    """Gives the tensors one naming, joins SwiGLU's two inputs, and adds absent biases as zeros."""
+    renamed = {}
+    for name, tensor in tensors.items():
+        parts = name.removeprefix("dinov2_with_registers.").removeprefix("dinov2.").split(".")
+        renamed[".".join(RENAMED_PARTS.get(part, part) for part in parts)] = tensor
+    for name in list(renamed):
+        if "gate_proj" in name:
+            halves = renamed.pop(name), renamed.pop(name.replace("gate_proj", "up_proj"))
+            renamed[name.replace("gate_proj", "fc1")] = np.concatenate(halves)
+        elif ".attention.attention." in name and name.endswith("weight"):  # For `qkv_bias=False`.
+            zeros = np.zeros(len(renamed[name]), np.float32)
+            renamed.setdefault(name.removesuffix("weight") + "bias", zeros)
+    return renamed

@@ -6,14 +6,16 @@ family also says which checkpoints it `accepts`, and can `infer_options` from on
 """
 
 import json
-import re
 import zlib
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from flax import linen as nn
 from flax import traverse_util
 
 from fsjax.errors import InputError
+from fsjax.networks.backbones import custom
 from fsjax.networks.backbones.custom import Backbone, CustomNetwork
 from fsjax.networks.backbones.dinov2 import DINOv2
 from fsjax.networks.backbones.resnet import ResNet, ResNet18
@@ -27,16 +29,21 @@ CUSTOM = "custom"
 # A backbone's variables by their slash-separated paths.
 Pretrained = dict[str, Any]
 
-_CUSTOM_BACKBONES: dict[str, Backbone] = {}
+# By source and checksum. Under an empty checksum is the last that was registered for a source.
+_CUSTOM_BACKBONES: dict[tuple[str, str], Backbone] = {}
 
 
 class Description(NamedTuple):
-    """All that rebuilds a network without its checkpoint. A field holds it as JSON."""
+    """All that rebuilds a network without its checkpoint. A field holds it as JSON.
+
+    `checksum` tells two checkpoints of one network apart.
+    """
 
     source: str
     family: str
     options: dict[str, Any]
     image_size: int
+    checksum: str = ""
 
 
 def parse_description(backbone: str) -> Description | None:
@@ -44,20 +51,36 @@ def parse_description(backbone: str) -> Description | None:
 
 
 def register_backbone(backbone: Backbone) -> Description:
-    """Makes a user's backbone known, under its class and its fields."""
-    fields = re.sub(r" at 0x\w+", "", repr(backbone.module))
-    source = f"{type(backbone.module).__name__}-{zlib.crc32(fields.encode()):08x}"
-    _CUSTOM_BACKBONES[source] = backbone
-    return Description(source, CUSTOM, {"stride": backbone.stride}, backbone.image_size)
+    """Makes a user's backbone known, under its architecture and its checkpoint."""
+    module = custom.convert_to_linen(backbone.module)
+    class_name, fields = custom.describe_architecture(module)
+    source = f"{class_name}-{zlib.crc32(fields.encode()):08x}"
+    own_weights = getattr(getattr(module, "split", None), "collections", None)
+    conversion = getattr(backbone.convert_weights, "__qualname__", "")
+    checksum = compute_checksum([backbone.checkpoint, own_weights, conversion])
+    for key in ((source, checksum), (source, "")):
+        _CUSTOM_BACKBONES[key] = backbone._replace(module=module)
+    return Description(source, CUSTOM, {"stride": backbone.stride}, backbone.image_size, checksum)
 
 
-def get_custom_backbone(source: str) -> Backbone:
-    if source not in _CUSTOM_BACKBONES:
+def compute_checksum(tree: Any) -> str:
+    """Returns the CRC-32 of the arrays and texts in a pytree."""
+    checksum = 0
+    for leaf in jax.tree.leaves(tree):
+        content = np.asarray(leaf if hasattr(leaf, "shape") else str(leaf)).tobytes()
+        checksum = zlib.crc32(content, checksum)
+    return f"{checksum:08x}"
+
+
+def get_custom_backbone(description: Description) -> Backbone:
+    """A stored model holds its weights, so it may be given the module with any checkpoint."""
+    source = description.source
+    if (source, "") not in _CUSTOM_BACKBONES:
         raise InputError(
             f"the backbone {source} is your own, and no code is loaded from a file: pass it as "
             "backbone=, or give --backbone MODULE"
         )
-    return _CUSTOM_BACKBONES[source]
+    return _CUSTOM_BACKBONES.get((source, description.checksum), _CUSTOM_BACKBONES[source, ""])
 
 
 def build_network(backbone: str, dtype: str, offsets: bool = True, **options: Any) -> nn.Module:
@@ -70,7 +93,7 @@ def build_network(backbone: str, dtype: str, offsets: bool = True, **options: An
         key: tuple(x) if isinstance(x, list) else x for key, x in description.options.items()
     }
     if description.family == CUSTOM:
-        module = get_custom_backbone(description.source).module.clone(parent=None, name=None)
+        module = get_custom_backbone(description).module.clone(parent=None, name=None)
         return CustomNetwork(module, **fields, **options)
     return FAMILIES[description.family](dtype, offsets, **fields, **options)
 

@@ -28,6 +28,8 @@ class ResNet(nn.Module):
     `extract_feature_map` gives for those before.
     """
 
+    ACTIVATION = "relu"
+
     dtype: str = "float32"
     offsets: bool = True
     first: int = 0

@@ -1,5 +1,6 @@
 """ViT (Dosovitskiy et al., 2021), which is DINOv2's network without its layer scales."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,14 +22,14 @@ class ViT(DINOv2):
 
     @staticmethod
     def accepts(config: Mapping[str, Any]) -> bool:
-        return config.get("model_type") == "vit" and config.get("hidden_act", "gelu") == "gelu"
+        return config.get("model_type") == "vit"
 
     @staticmethod
     def convert(tensors: Tensors) -> dict[str, Any]:
         """Converts the names and layouts of the transformers library."""
         renamed = {}
         for name, tensor in tensors.items():
-            parts = name.removeprefix("vit.").split(".")
+            parts = re.sub(r"^layers\.", "encoder.layer.", name.removeprefix("vit.")).split(".")
             block, layer = ".".join(parts[:3]), ".".join(parts[3:-1])
             renamed[
                 f"{block}.{RENAMED[layer]}.{parts[-1]}" if layer in RENAMED else ".".join(parts)
