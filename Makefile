@@ -3,14 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 LOWEST := .venv-lowest
+CUDA := $(VENV)/cuda
 
-.PHONY: demo test lint wheel lowest gpu-check gpu-rehearsal
+.PHONY: demo test test-integration lint wheel lowest gpu-compile gpu-check gpu-rehearsal
 
 demo: $(VENV)/.installed
 	$(BIN)/python train.py --config=configs/fewsome_sample.py --workdir=runs/demo
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not integration"
+
+test-integration: $(VENV)/.installed
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m integration
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -30,6 +34,17 @@ lowest: $(VENV)/.installed
 	$(LOWEST)/bin/python -m pytest -q -n 2 tests/io/test_tables.py tests/io/test_images.py \
 		tests/networks/test_weights.py tests/datasets/test_sources.py tests/cli/test_commands.py::test_table_to_report \
 		tests/experiment/test_running.py::test_train_resume_and_evaluate -k "not any_text and not depends"
+
+# Compiles for an H100 and a T4, without either. OPTIONS="--only NAME..." selects workloads.
+gpu-compile: $(CUDA)/.installed
+	PYTHONPATH=$(CUDA) $(BIN)/python -m benchmarks.gpu_compile $(OPTIONS)
+
+# XLA's GPU compiler is in a directory of its own, so that the tests' JAX does not look for a GPU.
+$(CUDA)/.installed: $(VENV)/.installed
+	version=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)"); \
+	$(BIN)/uv pip install -q --python $(BIN)/python --no-deps --target $(CUDA) \
+		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12
+	touch $@
 
 # Installs nothing, so that it needs no network: see docs/experiments.md.
 gpu-check:

@@ -6,8 +6,9 @@ import textwrap
 from pathlib import Path
 
 import fsjax
-from fsjax import experiment
+from fsjax import config, datasets, experiment, losses, training
 from fsjax.estimators import BaseDetector
+from fsjax.experiment.stored import StoredRun
 from fsjax.monitoring import Monitor
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -15,15 +16,15 @@ PAGE = Path(__file__).with_suffix(".md")
 
 def format_section(match):
     body = textwrap.dedent(match[2])
-    return (
-        re.sub(r"(?m)^(\w+): ", r"- `\1`: ", body) if match[1] != "Returns" else f"Returns: {body}"
-    )
+    if match[1] in ("Returns", "Raises"):
+        return f"{match[1]}: {body}"
+    return re.sub(r"(?m)^(\**\w+): ", r"- `\1`: ", body)
 
 
 def to_markdown(docstring):
     """NumPy's and Google's sections become lists, and doctests become code."""
     docstring = re.sub(
-        r"(?ms)^(Args|Attributes|Returns):\n(.*?)(?=\n\n|\Z)", format_section, docstring
+        r"(?ms)^(Args|Attributes|Returns|Raises):\n(.*?)(?=\n\n|\Z)", format_section, docstring
     )
     text = re.sub(r"(.+)\n-{3,}\n", r"**\1**\n\n", docstring)
     text = re.sub(r"(?m)^([\w, ]+) : ", r"- `\1`: ", text)
@@ -60,8 +61,16 @@ def build_page():
         *format_entry("update", Monitor.update),
     ]
     parts += [*format_entry("save", Monitor.save), "## Experiments"]
-    for name in ("train", "evaluate", "save"):
+    for name in ("train", "evaluate", "load_run", "report", "save"):
         parts += format_entry(f"fsjax.experiment.{name}", getattr(experiment, name))
+    parts += format_entry("StoredRun", StoredRun)
+    parts += format_entry("fsjax.config.defaults", config.defaults)
+    parts += format_entry("fsjax.datasets.from_arrays", datasets.from_arrays)
+    parts.append("## Losses and training")
+    for name in ("fewsome_loss", "fewsome_score", "deterministic_contrastive_loss"):
+        parts += format_entry(f"fsjax.losses.{name}", getattr(losses, name))
+    for name in ("TrainState", "create_train_state", "train_step", "score_examples"):
+        parts += format_entry(f"fsjax.training.{name}", getattr(training, name))
     return "\n\n".join(parts) + "\n"
 
 

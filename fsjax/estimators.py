@@ -379,12 +379,14 @@ class FewSOME(BaseDetector, FewSOMEPreset):
         Or a hub name, a directory or a `Backbone`, as for `Detector`.
         With "none" and `kind="table"`, it trains a head on features of your own.
     weights : "pretrained", "kaiming", or the path of a `.safetensors` file.
-    frozen_layers : So many of the backbone's first layers are not trained, and run once for all
-        folds: up to 7 of VGG-3, or 9 of ResNet-18. The paper has 0. None is 7 for a pretrained
+    frozen_layers : The number of the backbone's first layers that are not trained, and run once for
+        all folds: up to 7 of VGG-3, or 9 of ResNet-18. The paper has 0. None is 7 for a pretrained
         VGG-3, which is as accurate and much quicker, and otherwise 0.
     embedding_size : The paper's l. ResNet-18 uses its 1,000 logits instead.
     partners, smart, alpha : The paper's K, S-FewSOME, and the weight of Stop Loss.
-    epochs, batch_size, learning_rate, weight_decay, dtype : Of training.
+    epochs, batch_size, learning_rate, weight_decay : The settings of the optimiser, Adam.
+    dtype : The type of the activations. On an accelerator, "auto" uses its tensor cores.
+    ensemble_size : The number of models, with different initial weights, whose scores are averaged.
     """
 
 
@@ -405,12 +407,14 @@ class NeuTraLAD(BaseDetector, NeuTraLADPreset):
     transformations, form, temperature : The paper's K, the form of a view, and tau.
     contamination : The share of anomalies to assume in training, by latent outlier exposure.
     epochs, batch_size : With None, chosen so that training takes about as long for any size.
-    learning_rate, weight_decay, dtype : Of training.
+    learning_rate, weight_decay : The settings of the optimiser, Adam.
+    dtype : The type of the activations. On an accelerator, "auto" uses its tensor cores.
+    ensemble_size : The number of models, with different initial weights, whose scores are averaged.
     """
 
 
 class Estimator(BaseDetector, MethodPreset):
-    """Any method: one in `fsjax/methods/`, or your own.
+    """Any method: a built-in one, or your own.
 
     >>> import fsjax
     >>> nearest = fsjax.Estimator(method="memory", config={"model.neighbours": 1}, folds=0)
@@ -419,9 +423,10 @@ class Estimator(BaseDetector, MethodPreset):
 
     Parameters
     ----------
-    method : The name of its file, your subclass of `Method`, or "my_package.my_method", a module
+    method : A built-in name, your subclass of `Method`, or "my_package.my_method", a module
         that defines `METHOD`.
     config : Changes to the `model`, `train` and `features` sections of its config.
+    ensemble_size : The number of models, with different initial weights, whose scores are averaged.
     """
 
 

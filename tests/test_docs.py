@@ -80,6 +80,7 @@ def test_a_page_runs_as_written(page, example_directory):
 def test_a_method_and_a_backbone_from_the_docs_train_save_and_load(example_directory):
     run_page((ROOT / "docs/experiments.md").read_text())
     assert pd.read_csv("runs/own/results.csv")["auc"].item() > 0.7
+    assert Path("table.tex").read_text().count("Hardest view & ") == 2
     assert pd.read_csv("own.csv")["score"].idxmax() == 100
 
     class Frozen(sys.modules["my_method"].Autoencoder):

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from fsjax.calibration.constants import MAX_HELD_OUT
 from fsjax.calibration.groups import GroupAssignment
@@ -42,3 +42,19 @@ def split_folds(groups: GroupAssignment, fold_count: int, seed: int) -> list[tup
         if not margin and sum(len(held_out) for _, held_out in folds) >= MAX_HELD_OUT:
             break
     return folds
+
+
+def rescale_scores(
+    scores: Float[np.ndarray, " n"], own: Float[np.ndarray, " m"], target: Float[np.ndarray, " m"]
+) -> Float[np.ndarray, " n"]:
+    """Maps one model's scores to another's scale, by matching their quantiles.
+
+    Args:
+        scores: The first model's scores to convert.
+        own: Its scores of some examples.
+        target: The second model's scores of the same examples.
+    """
+    own, target = np.sort(own), np.sort(target)
+    slope = np.ptp(target) / np.ptp(own) if np.ptp(own) else 1.0
+    excess = scores - scores.clip(own[0], own[-1])
+    return np.interp(scores, own, target) + slope * excess

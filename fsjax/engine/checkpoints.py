@@ -15,9 +15,10 @@ import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
+import numpy as np
 from etils import epath
 
 from fsjax.engine import remote
@@ -26,6 +27,13 @@ from fsjax.errors import report_read_errors
 ORBAX = "orbax.checkpoint.experimental.v1"
 UPLOADED, TREE = "uploaded", "state"
 CHUNK_BYTES = 1 << 25
+
+
+class _UncopiedArray(np.ndarray):
+    """Orbax copies a NumPy array in case it changes during a save. These saves block instead."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
 
 def save(path: epath.Path, tree: Any) -> None:
@@ -64,6 +72,7 @@ def import_in_background() -> None:
 
 
 def _save_locally(path: Path, tree: Any) -> None:
+    tree = jax.tree.map(lambda x: x.view(_UncopiedArray) if type(x) is np.ndarray else x, tree)
     try:
         _call_on_this_host("save_checkpointables", path, {TREE: tree})
     except Exception as error:  # TensorStore buries the system's reason in a ValueError.
@@ -76,11 +85,14 @@ def _save_locally(path: Path, tree: Any) -> None:
 
 def _call_orbax(function: str, *arguments: Any) -> Any:
     orbax = importlib.import_module(ORBAX)
-    # Weights hardly compress, and chunks let several threads write one large array.
+    # Weights hardly compress. Chunks let several threads write one large array, and files of one
+    # chunk are written at once instead of being gathered in memory.
     saving = orbax.options.ArrayOptions.Saving
     storage = saving.StorageOptions(chunk_byte_size=CHUNK_BYTES)
     options = orbax.options.ArrayOptions(
-        saving=saving(use_compression=False, storage_options=storage)
+        saving=saving(
+            use_compression=False, storage_options=storage, ocdbt_target_data_file_size=CHUNK_BYTES
+        )
     )
     with orbax.Context(array_options=options):
         return getattr(orbax, function)(*arguments)

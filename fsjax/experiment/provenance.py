@@ -52,7 +52,7 @@ def extend_records(
     ]
     if changed and not accept_changes:
         raise InputError(
-            f"{path}: the code or checkpoint of {', '.join(changed)} has changed since its runs were trained. "
+            f"{path}: {', '.join(changed)} has changed since the runs there were trained. "
             "Use a new workdir, or pass --accept_code_changes to keep those runs beside new ones."
         )
     return records if record in records[-1:] else [*records, record]

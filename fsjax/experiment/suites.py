@@ -29,7 +29,7 @@ def train(
     config: ConfigDict,
     workdir: str | Path,
     accept_code_changes: bool = False,
-    log: Callable[[str], Any] = lambda message: None,
+    log: Callable[[str], Any] | None = None,
 ) -> list[Row]:
     """Trains and tests the runs that `workdir` lacks.
 
@@ -45,7 +45,7 @@ def train(
         one that finishes while others still work returns no rows.
     """
     sets = sources.list_collection(sources.canonicalize_source(config.data.source))
-    store = Workdir(workdir)
+    store, log = Workdir(workdir), log or (lambda message: None)
     if store.is_started if sets else (store.path / SUITE_FILE).exists():
         raise InputError(f"{store.path} holds another experiment. Use a new workdir.")
     if not sets:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from fsjax.batches import Batch
 from fsjax.hyperparameters import static
+from fsjax.kernels import precision
 from fsjax.methods.base import Explained, Method, Report, Variables
 
 # The pipeline adds these collections to a model, and all members share them.
@@ -26,6 +27,7 @@ class Ensemble(Method):
         ensemble_size: The number of models.
     """
 
+    dtype: str = static("float32", choices=precision.DTYPES)  # That of `member`.
     member: Method = Method()
     ensemble_size: int = static(1, minimum=1)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax import traverse_util
@@ -34,7 +35,8 @@ def import_backbone(backbone: Any) -> Any:
 def import_backbones(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Applies `import_backbone` to those of a config's fields, by dotted name, that hold one."""
     return {
-        name: import_backbone(x) if name in BACKBONE_FIELDS else x for name, x in fields.items()
+        name: import_backbone(x) if x and name in BACKBONE_FIELDS else x
+        for name, x in fields.items()
     }
 
 
@@ -98,7 +100,7 @@ def _load_custom_variables(backbone: Backbone, pixels: np.ndarray) -> Pretrained
     variables: Any = backbone.checkpoint
     if variables is None:
         arguments = get_inference_arguments(backbone.module.__call__)
-        variables = backbone.module.init(jax.random.key(0), pixels, **arguments)
+        variables = backbone.module.init(jax.random.key(0), jnp.asarray(pixels), **arguments)
     elif not isinstance(variables, Mapping):
         tensors = _read_tensors(str(variables))
         variables = backbone.convert_weights(tensors) if backbone.convert_weights else tensors

@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from fsjax.calibration import fingerprints, heatmaps, reranking
 from fsjax.calibration.constants import HEATMAP_SAMPLE_SIZE
-from fsjax.calibration.folds import Rows
+from fsjax.calibration.folds import Rows, rescale_scores
 from fsjax.calibration.screening import winsorize_scores
 from fsjax.engine.chunks import TrainedRun
 from fsjax.errors import InputError
@@ -29,6 +29,7 @@ from fsjax.pipeline.recipe import get_frozen_features
 
 # Limits on the baselines kept for integrated gradients: their number, and their values in all.
 MAX_EXEMPLARS, MAX_EXEMPLAR_VALUES = 1024, 1 << 21
+MAX_RESCALING_EXAMPLES = 4096
 
 
 class KeptRun(NamedTuple):
@@ -59,9 +60,9 @@ def calibrate_model(run: RunSpec, trained: TrainedRun) -> Model:
         x = plan.pool.examples[plan.pool.get_view_indices(plan.folds[0].training_rows)]
         variables = extend_references(run.recipe.method, trained.model | {"memory": emptied}, x)
         trained = dataclasses.replace(trained, model=variables)
-    return _build_calibrated_model(
-        plan, itertools.chain([trained], _train(plan.list_members()[1:]))
-    )
+    runs = itertools.chain([trained], _train(plan.list_members()[1:]))
+    # An example is its own nearest reference, so its training score would show no scale.
+    return _build_calibrated_model(plan, runs, rescales_folds=not count_references(trained.model))
 
 
 def _build_pool(run: RunSpec) -> Pool:
@@ -93,12 +94,17 @@ def _build_model(plan: RunPlan, kept: KeptRun) -> Model:
 
 
 def _build_calibrated_model(
-    plan: RunPlan, trained: Iterable[TrainedRun], anomalies: TrainingSet | None = None
+    plan: RunPlan,
+    trained: Iterable[TrainedRun],
+    anomalies: TrainingSet | None = None,
+    rescales_folds: bool = False,
 ) -> Model:
     recipe, screening = plan.recipe, plan.screening
     if plan.folds and get_frozen_features(recipe.method) and not recipe.features.size:
         plan, trained = _merge_frozen_layers(plan, trained)
-    kept = _score_folds(plan, trained) if plan.folds else _keep_screened_memory(plan)
+    kept = (
+        _score_folds(plan, trained, rescales_folds) if plan.folds else _keep_screened_memory(plan)
+    )
     if anomalies:
         kept = _learn_from_anomalies(plan, kept, anomalies)
     if not screening or recipe.folds < 2:
@@ -166,8 +172,12 @@ def _keep_screened_memory(plan: RunPlan) -> KeptRun:
     )
 
 
-def _score_folds(plan: RunPlan, trained: Iterable[TrainedRun]) -> KeptRun:
-    """Keeps the first run, with the held-out scores of all. Each also maps a few images."""
+def _score_folds(plan: RunPlan, trained: Iterable[TrainedRun], rescales_folds: bool) -> KeptRun:
+    """Keeps the first run, with the held-out scores of all. Each also maps a few images.
+
+    With `rescales_folds`, a fold's scores are put on the kept run's scale, by how both runs score
+    the fold's training examples.
+    """
     pool, method, kept = plan.pool, plan.recipe.method, None
     scores = np.full(len(pool), np.nan, np.float32)
     maps: list[heatmaps.RawMaps] = []
@@ -185,6 +195,13 @@ def _score_folds(plan: RunPlan, trained: Iterable[TrainedRun]) -> KeptRun:
             maps.append(explanation)
         if len(others):
             scores[others] = build_scorer(params)(pool[others]).score
+        if rescales_folds and variables is not kept.variables:
+            x = pool[training_rows[:MAX_RESCALING_EXAMPLES]]
+            own, target = (
+                build_scorer(params.replace(variables=each))(x).score
+                for each in (variables, kept.variables)
+            )
+            scores[held_out_rows] = rescale_scores(scores[held_out_rows], own, target)
     assert kept is not None
     return kept
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from fsjax import Detector, NeuTraLAD
 from fsjax.engine.streaming import Stream, StreamStage
-from fsjax.methods.memory import Memory
+from fsjax.methods.base import Method
 from fsjax.pipeline.apply import Params, apply
 from tests.helpers import draw_normal, make_rows, make_waves
 
@@ -76,7 +76,7 @@ def doubled(params, batch):
     return {"twice": 2 * batch}
 
 
-DOUBLING = Stream(StreamStage(doubled, Params(Memory())))
+DOUBLING = Stream(StreamStage(doubled, Params(Method())))
 
 
 @given(st.lists(st.sampled_from([1, 2, 63, 64, 6143, 6144, 6145, 20_000]), min_size=1, max_size=6))

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,11 +13,10 @@ from fsjax import InputError, experiment
 from fsjax.cli import main
 from fsjax.config import defaults
 from fsjax.evaluation.metrics import compute_auc
-from fsjax.experiment.evaluator import Evaluator
 from fsjax.experiment.plan import Plan
 from fsjax.experiment.workdir import Workdir
 from tests.experiment.test_running import ROOT, make_cheap_config
-from tests.helpers import build_score_function, draw_normal, make_waves
+from tests.helpers import draw_normal, make_waves
 from tests.io.test_tables import make_machine_table
 
 pytestmark = pytest.mark.slow
@@ -71,10 +69,7 @@ def test_train_py_and_an_estimator_give_the_same_scores(tmp_path, method, epochs
     config.train.epochs = epochs
     experiment.train(config, workdir := tmp_path / "run")
     plan = Plan(Workdir(workdir).read_manifest()["config"])
-    trial, stored = plan.trials[1], Workdir(workdir).load_models(0)
-    variables = jax.tree.map(lambda x: x[1], stored["model"])
-    examples = Evaluator(plan).extract_features(trial, trial.split.test)
-    expected = build_score_function(trial.recipe.method, variables)(examples)
+    trial, expected = plan.trials[1], experiment.load_run(workdir, 1).scores
 
     rows, changes = pd.read_csv(path), {"train.epochs": epochs}
     estimator = fsjax.Estimator(method=method, config=changes, seed=1, folds=0, ignore="Failed")

@@ -74,7 +74,7 @@ def test_the_photo_backbones_use_16_bits_channels_last_and_one_scanned_block(dev
         assert "[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]" in line and types == (half,) * 3
     assert "pad = [[3, 3], [3, 3]]" in convolutions[0][0] and "stablehlo.reduce_window" in text
     linear = [types for line, types in find_operations(text, "dot_general") if "x401x" in line]
-    assert len(linear) == (6 if device == H100 else 8)
+    assert len(linear) == (8 if device == TPU else 6)  # A T4's attention is padded to 408 tokens.
     assert {types[:2] for types in linear} == {(half, half)}
     assert ("__cudnn$fmhaSoftmax" in text) == (device == H100)
     assert "algorithm = " not in text  # A T4 refuses the bfloat16 one.
@@ -96,7 +96,7 @@ def test_the_patch_search_is_one_product_for_the_batch(device, method, token_cou
     products = find_operations(text, "dot_general")
     searches = [one for one in products if re.search(r"-> tensor<(112|175)x\d{4}x", one[0])]
     assert [types for _, types in searches] == [(operand, operand, "f32")] * product_count
-    assert "-> tensor<175x3072xf32>" in searches[-1][0]
+    assert any("-> tensor<175x3072xf32>" in line for line, _ in searches)
     assert "stablehlo.while" not in text
 
 

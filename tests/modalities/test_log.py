@@ -328,7 +328,8 @@ def test_the_score_is_the_mean_of_nearest_distances_in_held_out_units():
     expected = (
         np.where(np.isnan(nearest := distances(new).min(1)), typical, nearest) / units
     ).mean(1)
-    model = method.fit_score_scale(fit_method(method, x, epochs=0).model, held_out)
+    model = fit_method(method, x, epochs=0).model
+    model["memory"] = method.scorer.fit_scale(model["memory"], held_out)
     np.testing.assert_allclose(build_score_function(method, model)(new), expected, 1e-3)
 
 
