@@ -37,6 +37,7 @@ def assert_reloads(estimator, x, directory):
         np.testing.assert_array_equal(getattr(loaded, call)(x), getattr(estimator, call)(x))
 
 
+@pytest.mark.integration
 def test_false_alarm_rate_on_rows(on_rows):
     unseen = make_rows(4000, 1)
     assert 0.02 < on_rows.predict(unseen).mean() < 0.08
@@ -62,6 +63,7 @@ def test_a_table_model_reloads(on_rows, tmp_path):
     assert_reloads(on_rows, make_rows(20, 3), tmp_path)
 
 
+@pytest.mark.integration
 def test_series_magnitude_explanation_and_reload(on_series, tmp_path):
     x = make_waves(200, 1)
     usual, spiked = np.quantile(on_series.decision_function(x), 0.99), x.copy()
@@ -97,6 +99,7 @@ def test_too_few_examples_still_score_and_predict_says_how_many():
     assert detector.set_params(false_alarm_rate=0.1).predict(100 * make_rows(3, 1)).all()
 
 
+@pytest.mark.integration
 def test_heat_map_finds_a_planted_patch_and_good_parts_stay_dark(tmp_path):
     detector = Detector(resolution=192).fit([texture(0), texture(1, 100, 110), texture(2)])
     assert "defects" in detector.recipe_
@@ -114,6 +117,7 @@ def test_heat_map_finds_a_planted_patch_and_good_parts_stay_dark(tmp_path):
     assert_reloads(detector, np.stack([good, bad]), tmp_path)
 
 
+@pytest.mark.integration
 def test_detector_tells_small_objects_apart_from_one_image(sample):
     detector = Detector().fit(sample.x_train[sample.y_train == 1][:1, ..., 0])
     assert "vgg3+dinov2" in detector.recipe_
@@ -134,6 +138,7 @@ def test_with_none_to_hold_out_a_displaced_copy_sets_the_heat_scale(sample, tmp_
     np.testing.assert_array_equal(Detector().fit(image).explain(displaced), heat)
 
 
+@pytest.mark.integration
 def test_fewsome(sample, tmp_path):
     trousers, tests = sample.x_train[sample.y_train == 1], sample.x_test[:100]
     estimator = FewSOME(folds=2, epochs=1, embedding_size=256).fit(trousers[:20])
@@ -185,6 +190,7 @@ def test_a_model_knows_where_its_references_and_held_out_scores_came_from():
     assert np.corrcoef(far, detector.held_out_scores_[sampled])[0, 1] > 0.5
 
 
+@pytest.mark.integration
 def test_any_method_has_an_estimator(sample, tmp_path):
     config = {"model.size": "small", "model.warm_up": 5, "train.epochs": 10}
     estimator = fsjax.Estimator(method="deep_svdd", config=config, folds=2)
@@ -195,6 +201,7 @@ def test_any_method_has_an_estimator(sample, tmp_path):
         estimator.set_params(config={"model.sise": "small"}).fit(sample.x_train[:5])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("method", "shape"),
     [

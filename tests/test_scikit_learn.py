@@ -3,7 +3,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from fsjax import Detector, FewSOME, NeuTraLAD
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 # The checks' data sets are tables, and too small for a rate of 0.05.

@@ -174,6 +174,7 @@ def _list_options() -> list[tuple[str, str, str, dict[str, Any]]]:
     add(FITTING, "--config", "FIELD=VALUE", "for those others, as train.epochs=50", action="append")
     add(FITTING, "--backbone", "NAME", "a hub name, a directory, or your own module")
     add(FITTING, "--contamination", "SHARE", "of anomalies, for --method neutral", type=float)
+    add(FITTING, "--ensemble-size", "N", "models to average, for a method that trains", type=int)
     add(FITTING, "--seed", "N", "fixes every random choice", type=int)
     add(LOADING, "--method", "MODULE", "to import, if the model has your own method")
     add(LOADING, "--backbone", "MODULE", "to import, if the model has your own backbone")

@@ -36,7 +36,7 @@ def build_preset(method: str, config: list[str], columns: list[str], **options: 
     }
     given = _drop_unset(options | {"columns": dict(_parse_pairs("--columns", columns))})
     if unknown := given.keys() - vars(selected).keys():
-        raise InputError(f"--{min(unknown)} does not apply to --method {method}")
+        raise InputError(f"--{min(unknown).replace('_', '-')} does not apply to --method {method}")
     return dataclasses.replace(selected, **given)
 
 

@@ -7,6 +7,7 @@ a copy of such a directory, and then a mark that the copy is whole.
 import errno
 import functools
 import importlib
+import json
 import logging
 import multiprocessing
 import os
@@ -51,9 +52,8 @@ def save(path: epath.Path, tree: Any) -> None:
 def load(path: epath.Path) -> Any:
     with report_read_errors(path):
         if not remote.is_in_bucket(path):
-            return _call_on_this_host("load_checkpointables", Path(os.fspath(path)).absolute())[
-                TREE
-            ]
+            loaded = _call_on_this_host("load_checkpointables", Path(os.fspath(path)).absolute())
+            return jax.tree.map(_decode_leaf, loaded[TREE])
         with tempfile.TemporaryDirectory() as temporary:
             remote.copy_tree(path, local := epath.Path(temporary, "checkpoint"))
             (local / UPLOADED).unlink(missing_ok=True)
@@ -71,8 +71,19 @@ def import_in_background() -> None:
     threading.Thread(target=importlib.import_module, args=[ORBAX]).start()
 
 
+def _encode_leaf(leaf: Any) -> Any:
+    """Orbax cannot store an array of size zero, so its shape and type are stored as JSON."""
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    return leaf.view(_UncopiedArray) if leaf.size else json.dumps([leaf.shape, leaf.dtype.name])
+
+
+def _decode_leaf(leaf: Any) -> Any:
+    return np.zeros(*json.loads(leaf)) if isinstance(leaf, str) else leaf
+
+
 def _save_locally(path: Path, tree: Any) -> None:
-    tree = jax.tree.map(lambda x: x.view(_UncopiedArray) if type(x) is np.ndarray else x, tree)
+    tree = jax.tree.map(_encode_leaf, tree)
     try:
         _call_on_this_host("save_checkpointables", path, {TREE: tree})
     except Exception as error:  # TensorStore buries the system's reason in a ValueError.

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from fsjax.batches import Batch
 from fsjax.engine.schedule import OptimizerConstants, Schedule, build_optimizer
+from fsjax.kernels.optimizers import select_tree
 from fsjax.methods import is_built_in
 from fsjax.methods.base import Method, Variables
 from fsjax.training import TrainState, train_step
@@ -47,9 +48,11 @@ class Run(Tree):
     def get_training_set(self, pool: Pool) -> Batch:
         return Batch(pool, self.rows, self.count, jnp.int32(0), self.count, len(self.rows))
 
-    def build_optimizer(self, epoch: Int[Array, ""] | int = 0) -> Any:
+    def build_optimizer(
+        self, epoch: Int[Array, ""] | int = 0, is_active: Bool[Array, ""] | bool = True
+    ) -> Any:
         schedule = self.schedule.replace(**dict(self.optimizer_constants))
-        return build_optimizer(self.method, schedule, self.step_count, epoch)
+        return build_optimizer(self.method, schedule, self.step_count, epoch, is_active)
 
 
 class RunState(Tree):
@@ -70,7 +73,7 @@ def initialize(run: Run, pool: Pool, pretrained: Variables) -> RunState:
     training_set = run.get_training_set(pool)
     variables = run.method.init(jax.random.key(run.seed), training_set, pretrained)
     names = _list_metric_names(run, variables, training_set)
-    length = max(run.schedule.epochs, 1)  # Orbax cannot store an empty array.
+    length = max(run.schedule.epochs, 1)  # An untrained run's history has one unused entry.
     return _create_run_state(run, variables, {name: jnp.zeros(length) for name in names})
 
 
@@ -109,20 +112,21 @@ def train_steps(
     """Takes these steps of an epoch whose examples are `pool[order]`."""
     _, step_key = _split_epoch_key(run, epoch)
     batch_size = jnp.asarray(run.schedule.batch_size)
-    optimizer = run.build_optimizer(epoch)
 
     def take_step(carry: tuple[Variables, Any], step: Int[Array, ""]) -> tuple[Any, Any]:
         variables, optimizer_state = carry
         start = step * batch_size
         batch = Batch(pool, order, run.count, start % run.count, batch_size, run.batch_width)
+        # A run that has stopped, or whose epoch is shorter than the others', drops the result.
+        is_active = state.is_running & (start < run.count)
+        optimizer = run.build_optimizer(epoch, is_active)
         stepped, metrics = train_step(
             TrainState(run.method, variables, optimizer, optimizer_state, epoch),
             batch.shard(run.device_axis) if run.device_axis else batch,
             jax.random.fold_in(step_key, step),
         )
-        # A run that has stopped, or whose epoch is shorter than the others', drops the result.
-        is_active = state.is_running & (start < run.count)
-        return _select_tree(is_active, (stepped.variables, stepped.optimizer_state), carry), metrics
+        variables = select_tree(is_active, stepped.variables, variables)
+        return (variables, stepped.optimizer_state), metrics
 
     carry, step_metrics = jax.lax.scan(take_step, (state.variables, state.optimizer_state), steps)
     return state.replace(variables=carry[0], optimizer_state=carry[1]), step_metrics
@@ -148,7 +152,7 @@ def finish_epoch(
     may_continue = (stalled_count < (schedule.patience or schedule.epochs + 1)) | (epoch < warm_up)
     is_best = state.is_running & (loss < state.lowest_loss)
     if schedule.keep_best:
-        best_variables = _select_tree(is_best, state.variables, state.best_variables)
+        best_variables = select_tree(is_best, state.variables, state.best_variables)
         state = state.replace(best_variables=best_variables)
     state = state.replace(
         lowest_loss=jnp.where(is_best, loss, state.lowest_loss),
@@ -176,12 +180,6 @@ def get_epoch_order(run: Run, epoch: Int[Array, ""]) -> Int[Array, " capacity"]:
 def _split_epoch_key(run: Run, epoch: Int[Array, ""]) -> PRNGKeyArray:
     """Returns a key for the order, and one for the steps."""
     return jax.random.split(jax.random.fold_in(jax.random.key(run.seed), epoch))
-
-
-def _select_tree(condition: Bool[Array, ""], selected: Any, otherwise: Any) -> Any:
-    return jax.tree.map(
-        lambda new, old: old if new is old else jnp.where(condition, new, old), selected, otherwise
-    )
 
 
 def _create_run_state(run: Run, variables: Variables, history: History) -> RunState:

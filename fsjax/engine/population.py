@@ -50,7 +50,9 @@ class MemberSpec:
         if not (shares_batches(self.method) and self.schedule.epochs):
             return 1
         minimum = sizing.get_min_examples_per_device(self.method.count_positions(example_shape))
-        return int(np.clip(self.batch_size // minimum, 1, device_count))
+        return int(
+            np.clip(self.batch_size // max(minimum, self.method.MIN_SHARD_SIZE), 1, device_count)
+        )
 
 
 class Footprint(NamedTuple):

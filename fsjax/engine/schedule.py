@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from fsjax.errors import InputError
 from fsjax.hyperparameters import Hyperparameters, static, traced
+from fsjax.kernels import optimizers
 from fsjax.methods.base import Method
 
 # The fields that only an optimiser reads.
@@ -60,16 +61,27 @@ class _ScheduleView:
 
 
 def build_optimizer(
-    method: Method, schedule: Schedule, steps_per_epoch: int, epoch: Int[Array, ""] | int = 0
+    method: Method,
+    schedule: Schedule,
+    steps_per_epoch: int,
+    epoch: Int[Array, ""] | int = 0,
+    is_active: Bool[Array, ""] | bool = True,
 ) -> Any:
-    """Returns the method's own Optax transformation, or else Adam at this epoch's learning rate."""
+    """Returns the method's own Optax transformation, or else Adam at this epoch's learning rate.
+
+    Unless `is_active`, the transformation leaves its state unchanged.
+    """
     import optax  # It is slow to import, and a method that trains nothing never needs it.
 
     if own := method.build_optimizer(_ScheduleView(schedule, schedule.epochs * steps_per_epoch)):
-        return own
+        return optimizers.freeze_state_unless(own, is_active)
     halvings = epoch // schedule.halve_every if schedule.halve_every else 0
     learning_rate = schedule.learning_rate * 0.5 ** jnp.asarray(halvings, jnp.float32)
-    return optax.chain(optax.add_decayed_weights(schedule.weight_decay), optax.adam(learning_rate))
+    return optax.chain(
+        optax.add_decayed_weights(schedule.weight_decay),
+        optimizers.scale_by_adam(is_active),
+        optax.scale_by_learning_rate(learning_rate),
+    )
 
 
 def has_own_optimizer(method: Method, schedule: Schedule, steps_per_epoch: int) -> bool:

@@ -14,7 +14,9 @@ def matmul(
     x: Float[Array, "*stack rows inner"], y: Float[Array, "*stack inner columns"]
 ) -> Float[Array, "*stack rows columns"]:
     """Computes `x @ y` from operands of one type, and returns float32."""
-    return jnp.matmul(x, y, preferred_element_type=jnp.float32)
+    if backend.get_target() == "cpu":
+        return _CPU_PRODUCT(x, y, (*x.shape[:-1], y.shape[-1]), jnp.float32)
+    return _multiply(x, y)
 
 
 def apply_linear(
@@ -22,13 +24,10 @@ def apply_linear(
 ) -> Float[Array, "*batch outputs"]:
     """Computes `x @ kernel`, with the result in the type of `x`."""
     rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], kernel.shape[1])
-    flat_shape = len(rows), kernel.shape[1]
     if is_thin_product(x, kernel):
-        y = _THIN_PRODUCT(rows.astype(jnp.float32), kernel, flat_shape)
+        y = _THIN_PRODUCT(rows.astype(jnp.float32), kernel, (len(rows), kernel.shape[1]))
     elif backend.has_accelerator_target():  # Tensor cores accumulate in float32 for any result.
         return x @ kernel.astype(x.dtype)
-    elif backend.get_target() == "cpu":
-        y = _CPU_PRODUCT(rows, kernel.astype(x.dtype), flat_shape, jnp.float32)
     else:
         y = matmul(rows, kernel.astype(x.dtype))
     return y.astype(x.dtype).reshape(shape)
@@ -49,6 +48,10 @@ def compute_column_means(x: Float[Array, "rows columns"]) -> Float[Array, " colu
     return jnp.full(len(x), 1 / len(x), x.dtype) @ x
 
 
+def _multiply(x: Array, y: Array) -> Array:
+    return jnp.matmul(x, y, preferred_element_type=jnp.float32)
+
+
 def _sum_outer_products(x: Array, cotangent: Array) -> Array:
     """Computes `x.T @ cotangent` elementwise.
 
@@ -61,15 +64,16 @@ def _sum_outer_products(x: Array, cotangent: Array) -> Array:
 def _compute_input_gradient(kernel: Array, cotangent: Array) -> Array:
     """Transposes the smaller operands, because a transposition is a copy on a CPU."""
     cotangent = cotangent.astype(kernel.dtype)
-    is_kernel_larger = kernel.size > len(cotangent) * sum(kernel.shape)
-    gradient = matmul(kernel, cotangent.T).T if is_kernel_larger else matmul(cotangent, kernel.T)
-    return gradient.astype(kernel.dtype)
+    input_count, output_count = kernel.shape[-2:]
+    if input_count * output_count > cotangent.shape[-2] * (input_count + output_count):
+        return _multiply(kernel, cotangent.mT).mT.astype(kernel.dtype)
+    return _multiply(cotangent, kernel.mT).astype(kernel.dtype)
 
 
 def _compute_kernel_gradient(x: Array, cotangent: Array) -> Array:
     """JAX's own rule yields this gradient transposed, which slows Adam's fused update on a CPU."""
-    return matmul(x.T, cotangent.astype(x.dtype)).astype(x.dtype)
+    return _multiply(x.mT, cotangent.astype(x.dtype)).astype(x.dtype)
 
 
-_THIN_PRODUCT = Bilinear(matmul, y_gradient=_sum_outer_products)
-_CPU_PRODUCT = Bilinear(matmul, _compute_input_gradient, _compute_kernel_gradient)
+_THIN_PRODUCT = Bilinear(_multiply, y_gradient=_sum_outer_products)
+_CPU_PRODUCT = Bilinear(_multiply, _compute_input_gradient, _compute_kernel_gradient)

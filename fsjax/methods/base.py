@@ -42,6 +42,7 @@ class Method(Hyperparameters):
         SHARES_BATCHES: True if the loss combines examples only through `Batch.mean` and
             `Batch.sum`. Padding then changes nothing, and several devices may share a batch.
             A subclass that replaces `loss` must declare it again.
+        MIN_SHARD_SIZE: The fewest examples of a shared batch that are worth a device.
         EXPLAINS_BY_GRADIENT: True if `explain` follows gradients from normal examples, which a
             fitted model must then hold.
         ENCODING: For `Estimator`, changes to the `Options` with which the data is encoded.
@@ -52,6 +53,7 @@ class Method(Hyperparameters):
     SCHEDULE: ClassVar[dict[str, Any]] = {}
     FEATURES: ClassVar[dict[str, Any]] = {}
     SHARES_BATCHES: ClassVar[bool] = False
+    MIN_SHARD_SIZE: ClassVar[int] = 1
     EXPLAINS_BY_GRADIENT: ClassVar[bool] = True
     ENCODING: ClassVar[dict[str, Any]] = {}
     IMAGE_SIZE: ClassVar[int] = 0

@@ -67,6 +67,7 @@ class FewSOMEMethod(Method):
         "patience": 2,
     }
     SHARES_BATCHES: ClassVar = True
+    MIN_SHARD_SIZE: ClassVar = 8  # Each device repeats the update of millions of weights.
 
     dtype: str = static("auto", choices=precision.DTYPES)
     backbone: str = static("vgg3", convert=describe_backbone)

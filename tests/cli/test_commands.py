@@ -80,7 +80,7 @@ def test_log_with_a_window(tmp_path):
     assert "The log" in (tmp_path / "r.html").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_images_with_a_corrupt_one(tmp_path, sample, capsys):
     def save(directory, x):
         (tmp_path / directory).mkdir(parents=True)
@@ -134,7 +134,7 @@ def test_any_method_by_name(capsys):
     assert "deep_svdd, defect_memory, drocc" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_audit_add_and_calibrate(tmp_path, capsys):
     frame = make_machine_table(400).assign(Failed=0, Owner="=cmd")
     frame.loc[[5, 6], "Failed"], frame.loc[5, "Temp °C"] = 1, 99_999

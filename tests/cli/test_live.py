@@ -86,6 +86,7 @@ def test_a_crash_at_any_write_loses_and_repeats_nothing(score, monkeypatch, opti
     assert failure_count > 3 and read_outputs() == expected
 
 
+@pytest.mark.integration
 def test_kills_at_random_instants_and_a_silent_pipe(score, detector):
     """Rows come every 0.05 s in the model's own time, so that silence is soon an outage."""
     fast = {"time": lambda log: pd.Timestamp("2025-01-06") + pd.to_timedelta(50 * log.index, "ms")}

@@ -77,7 +77,7 @@ def test_devices_and_chunks_do_not_change_results(devices, memory, chunks):
     assert_trees_close(train_and_score(members, **options), together, 2e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("method", "shape", "count", "size"),
     [
@@ -88,7 +88,7 @@ def test_devices_and_chunks_do_not_change_results(devices, memory, chunks):
             800,
         ),  # The last batch leaves two devices with nothing.
         (NeuTraLADMethod(network="series", transformations=2, encoder_depth=3), (64, 2), 20, 13),
-        (HEAD, (64, 4), 20, 13),
+        (HEAD, (64, 4), 40, 25),
     ],
 )
 def test_one_fit_shared_by_devices_equals_it_on_one(method, shape, count, size):
@@ -216,7 +216,7 @@ def test_a_segment_is_timed_without_its_compilation(monkeypatch):
     assert (chunk.epoch, chunk.seconds) == (32 + 4 + 4, 10)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.skipif(not backend.MAPPING_LIMIT.exists(), reason="a limit of Linux's CPUs")
 def test_fits_of_many_shapes_stay_under_the_limit_on_memory_mappings(tmp_path):
     script = """if True:

@@ -60,7 +60,7 @@ print(json.dumps(found))
 """
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("devices", [1, 8])
 def test_an_accelerators_blocks_are_full_and_every_device_has_data(devices):
     command = [sys.executable, "-c", WITH_AN_ACCELERATORS_SIZES, str(devices)]
@@ -100,7 +100,7 @@ def test_parts_are_read_ahead_on_a_thread_whose_errors_reach_the_caller():
     assert threading.current_thread() not in threads[1:]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("estimator", "make"),
     [(Detector(), make_rows), (NeuTraLAD(folds=2, epochs=2), make_rows), (Detector(), make_waves)],

@@ -32,6 +32,7 @@ def get_split(workdir, run):
     return Plan(Workdir(workdir).read_manifest()["config"]).trials[run].split
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("method", ["memory", "neutral"])
 def test_a_table_with_a_label(tmp_path, method):
     frame = make_machine_table(600).assign(Failed=np.arange(600) % 20 == 0)

@@ -25,7 +25,7 @@ class Center(Method):
     SCHEDULE = {{"epochs": 3, "batch_size": 8, "learning_rate": 0.1}}
 
     def init(self, key, training_set, pretrained):
-        return {{"params": {{"center": jnp.ones((1, 3))}}}}
+        return {{"params": {{"center": jnp.ones((1, 3)), "empty": jnp.ones((2, 0))}}}}
 
     def score(self, model, x):  {comment}
         return (jnp.abs(x - model["params"]["center"]) ** POWER).sum(1)
@@ -81,6 +81,7 @@ def test_a_run_keeps_its_scores_variables_metrics_and_auc_by_epoch(write_method,
     (row,) = experiment.train(config, tmp_path / "run")
     run = experiment.load_run(tmp_path / "run", 0)
     assert roc_auc_score(run.labels, run.scores) == pytest.approx(row["auc"])
+    assert run.variables["params"]["empty"].shape == (2, 0)
     assert (len(run.scores), run.labels.sum()) == (32, 8)
     assert run.history["oracle_auc"][-1] == pytest.approx(row["auc"])
     final_size = np.abs(run.variables["params"]["center"]).mean()

@@ -157,6 +157,7 @@ def test_two_hosts_share_the_runs_and_resume_after_a_kill(tmp_path, unbroken):
     assert read_results(tmp_path) == unbroken
 
 
+@pytest.mark.integration
 def test_a_failed_run_is_marked_and_the_oracle_has_its_own_column(tmp_path):
     config = make_cheap_config(
         sweep__learning_rate=(1e-4, 1e38), oracle=True, seeds=(0,), data__normal_classes=(0,)
@@ -258,6 +259,7 @@ def test_every_config_has_a_scalar_loss_and_a_score_for_each_example(tmp_path, n
     assert (loss.shape, scores.shape, scores.dtype) == ((), (3,), np.float32)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "length", "channels"), [("characters", 182, 3), ("arabic_digits", 50, 13)]
 )
@@ -275,6 +277,7 @@ def test_series_configs_train_on_data_of_their_shape(tmp_path, name, length, cha
     assert (row["status"], row["auc"]) == ("ok", 1)
 
 
+@pytest.mark.integration
 def test_without_models_a_workdir_keeps_results_and_history(tmp_path):
     changes = {"model__backbone": "none", "data__normal_classes": (0,), "train__patience": 0}
     config = load_config("fewsome_sample", engine__keep_models=False, **changes)

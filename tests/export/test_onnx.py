@@ -17,7 +17,7 @@ from fsjax.cli import main
 from fsjax.io import images
 from tests.helpers import draw_normal, make_rows, make_waves
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 # Of the operators that docs/operators.md of onnx-tensorrt marks as supported, for TensorRT 10.15.

@@ -217,7 +217,7 @@ def dialects(draw):
 NOTES = st.sampled_from(["", "1,2", "1.5", "a;b;c", "x|y", 'say "no"', "13/01/2024", "NaN", "é"])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @settings(max_examples=30)
 @given(
     dialects(),

@@ -45,7 +45,7 @@ def small_batches(monkeypatch):
     monkeypatch.setattr(sizing, "get_batch_sizes", lambda position_count: (2, 4))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("method", "x", "tolerance"),
     [
@@ -114,7 +114,7 @@ def test_the_two_pass_search_finds_the_true_neighbors(use_accelerator, reference
     assert (run_on_device(find_neighbors, queries, references, mask) == expected).mean() > 0.998
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("task", ["defects", "objects"])
 def test_photos_score_as_in_float32_on_the_cpu(use_accelerator, small_batches, tmp_path, task):
     random_weights.write_random_weights(tmp_path)
@@ -152,7 +152,7 @@ class Counts:
     uploads: int = 0
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_compilations_and_transfers_do_not_grow_with_the_number_of_models(
     use_accelerator, monkeypatch, tmp_path, caplog, capfd
 ):

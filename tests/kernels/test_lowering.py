@@ -155,7 +155,7 @@ def test_neutral_networks_use_tensor_cores_unless_float32_is_asked(
     assert exact and all("HIGHEST" in line for line, _ in exact)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("platform", [H100, TPU], ids=["GPU", "TPU"])
 @pytest.mark.parametrize(
     ("method", "shape"),

@@ -46,7 +46,7 @@ def contrast(x):
     return x / (np.abs(x).mean((1, 2, 3), keepdims=True) + 1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_svdd_freezes_its_centre_at_the_mean_code_after_warming_up():
     warmed, later = (fit_method(SVDD, IMAGES, epochs=n, learning_rate=0.01).model for n in (2, 4))
     codes = lenet(warmed["params"]["encoder"], contrast(IMAGES), warmed["batch_stats"]["encoder"])
@@ -113,7 +113,7 @@ def test_drocc_finds_more_normal_points_in_the_shell_and_trains_against_them():
         )
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("method", [SVDD, CLASSIFIER])
 def test_a_baseline_alone_equals_it_beside_a_longer_run(method):
     members = [MemberSpec(method, Schedule(1e-4, epochs=3), 0, np.arange(n)) for n in (4, 6)]
@@ -121,7 +121,7 @@ def test_a_baseline_alone_equals_it_beside_a_longer_run(method):
     assert_trees_close(alone.model, beside.model, 2e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_svdd_tells_trousers_from_other_clothes(sample):
     method, x = SVDD.replace(warm_up=20), sample.x_train[sample.y_train == 1][:30]
     run = fit_method(method, x, epochs=40, learning_rate=1e-3)

@@ -74,7 +74,7 @@ def test_identical_references_give_no_nan_and_are_reported():
     assert trained.status == "collapsed"
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_training_vgg_pulls_the_references_together(sample):
     method, x = FewSOMEMethod(embedding_size=64), sample.x_train[sample.y_train == 0][:8]
     # No weight decay, which would shrink all distances whatever the gradient.
@@ -90,7 +90,7 @@ def test_training_vgg_pulls_the_references_together(sample):
     jax.tree.map(np.testing.assert_array_equal, still.model["frozen"], moved.model["frozen"])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_bfloat16_scores_are_close_to_float32s(sample):
     method = FewSOMEMethod(weights="kaiming", embedding_size=64)
     x, tests = sample.x_train[:6, ::2, ::2], sample.x_test[:8, ::2, ::2]
@@ -102,7 +102,7 @@ def test_bfloat16_scores_are_close_to_float32s(sample):
     assert not np.array_equal(half, full)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("backbone", "layers"), [("vgg3", 3), ("vgg3", 7), ("resnet18", 4)])
 def test_frozen_layers_run_apart_and_leave_the_network_as_it_was(backbone, layers, sample):
     settings = {"backbone": backbone, "epochs": 0, "folds": 0, "embedding_size": 32}

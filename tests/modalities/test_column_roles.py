@@ -32,7 +32,7 @@ def make_sensors(row_count, seed=0):
     return pd.DataFrame(values, columns=["speed", "torque"])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @settings(max_examples=30)
 @given(
     st.dictionaries(

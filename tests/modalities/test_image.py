@@ -17,7 +17,7 @@ from fsjax.networks import tiling
 from fsjax.recipes.image import EFFORTS, compute_working_size
 from tests.helpers import draw_normal
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 PARTS = {(20, 30): (200, 40, 40), (20, 150): (40, 60, 200), (80, 90): (230, 220, 60)}
@@ -45,6 +45,7 @@ def detector():
     )
 
 
+@pytest.mark.integration
 def test_the_frame_keeps_its_shape_and_the_recipe_says_what_it_shows(detector):
     modality = detector.model_.modality
     assert modality.width / modality.height == pytest.approx(224 / 128, rel=0.05)
@@ -52,6 +53,7 @@ def test_the_frame_keeps_its_shape_and_the_recipe_says_what_it_shows(detector):
     assert f"{modality.width}x{modality.height}" in detector.recipe_
 
 
+@pytest.mark.integration
 def test_missing_extra_misplaced_and_upside_down_parts_are_flagged(detector):
     red, *others = PARTS.items()
     changed = dict(others), PARTS | {(80, 170): red[1]}, dict(others) | {(80, 20): red[1]}
@@ -74,6 +76,7 @@ def test_regions_agree_with_the_verdicts_and_are_in_the_images_own_pixels(detect
     ).all()
 
 
+@pytest.mark.integration
 def test_masks_regions_and_the_report_from_the_command_line(
     detector, tmp_path, monkeypatch, capsys
 ):
@@ -116,6 +119,7 @@ def test_masks_regions_and_the_report_from_the_command_line(
         assert main([*command, directory]) == 2 and message in capsys.readouterr().err
 
 
+@pytest.mark.integration
 def test_an_added_variant_passes_and_its_defects_do_not(detector, tmp_path):
     variant = PARTS | {(80, 170): (200, 40, 40)}
     detector.save(tmp_path / "model")
@@ -127,6 +131,7 @@ def test_an_added_variant_passes_and_its_defects_do_not(detector, tmp_path):
     assert plain < 0.7 * before and flawed > 1.3 * plain
 
 
+@pytest.mark.integration
 def test_what_is_outside_the_region_is_not_seen():
     (region := np.zeros((128, 224), bool))[:, :140] = True
     region[:16, :16] = False
@@ -139,6 +144,7 @@ def test_what_is_outside_the_region_is_not_seen():
         Detector(region=region.T).fit([make_board(0)])
 
 
+@pytest.mark.integration
 def test_with_turns_and_flips_any_pose_is_normal(detector):
     fitted = Detector(effort="fast", turns=True, flips=True, folds=0).fit(
         [make_board(0), make_board(1)]
@@ -153,6 +159,7 @@ def test_with_turns_and_flips_any_pose_is_normal(detector):
     assert scores[:-1].max() < min(1.15 * scores[0], scores[-1])
 
 
+@pytest.mark.integration
 def test_pictures_of_different_things_are_judged_as_objects(sample):
     large = sample.x_train[:8].repeat(4, 1).repeat(4, 2)
     assert Detector(folds=0).fit(large).recipe_.startswith("objects")

@@ -34,7 +34,7 @@ def scale_light(photo, gain):
     return (photo * float(gain)).clip(0, 255).astype(np.uint8)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_small_shift_and_a_change_of_light_pass_but_a_wrong_colour_does_not(model_path):
     detector = fsjax.load(model_path)
     varied = [
@@ -47,7 +47,7 @@ def test_a_small_shift_and_a_change_of_light_pass_but_a_wrong_colour_does_not(mo
     ).all()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_spoiled_frame_is_flagged_with_its_cause(model_path):
     photo = make_board(50)
     frames = {
@@ -66,7 +66,7 @@ def test_a_spoiled_frame_is_flagged_with_its_cause(model_path):
         assert reason.startswith(expected)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_each_product_is_named_and_has_its_own_calibration(model_path):
     detector = fsjax.load(model_path)
     photos = [make(seed) for make in (make_board, make_other_board) for seed in range(70, 76)]

@@ -78,7 +78,7 @@ def test_calibrate_on_inseparable_bad_examples_limits_false_alarms(model_path, t
     assert detector.predict(NEW).mean() < 0.11 < detector.predict(1.3 * NEW).mean()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_concurrent_additions_are_all_kept(model_path, tmp_path):
     paths = [save_rows(tmp_path / f"{shift}.npy", NEW[:5] + shift) for shift in (-20, 20)]
     commands = [[sys.executable, "-m", "fsjax", "add", model_path, path] for path in paths]

@@ -69,6 +69,7 @@ def test_a_sorted_table_is_not_taken_for_a_log(columns):
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("copies", [1, 3])
 def test_values_that_recur_by_chance_come_out_near_the_rate(copies):
     def answers(count, seed):
@@ -138,7 +139,7 @@ def test_a_fitted_example_gets_its_held_out_score_and_a_reason(tmp_path):
     assert found["is_anomaly"][7] and found["reasons"][7].startswith("column 5 = 5.5")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "estimator", [Detector(), FewSOME(epochs=1, embedding_size=64, folds=3)], ids=repr
 )
@@ -163,7 +164,7 @@ def test_an_audit_ranks_data_with_no_clean_part():
     np.testing.assert_array_equal(detector.fit_predict(x), found["is_anomaly"])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("estimator", [Detector(), SMALL_NEUTRAL], ids=repr)
 def test_what_is_vouched_for_passes_and_nothing_else_changes(estimator, tmp_path):
     def rows(x, site):

@@ -81,7 +81,7 @@ def test_a_reason_names_the_expected_value_and_the_rate_holds(detector, tmp_path
     assert (shares.argmax(1) == list(INVOICES).index("total")).all()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_relations_and_known_anomalies_are_exported(tmp_path):
     table = CLEAN[["posted", "due", "category", "product", "quantity", "unit_price", "total"]]
     is_bad = (table["category"] == "C1") & table["quantity"].between(3, 4)

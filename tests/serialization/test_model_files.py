@@ -21,7 +21,7 @@ def detector():
     return Detector().fit(make_rows(30, 0))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", sorted({key.split("/")[0] for key in EXPECTED}))
 def test_a_model_of_format_1_keeps_its_results_and_does_so_when_saved_again(tmp_path, name):
     opened, x = fsjax.load(FORMAT_1 / f"{name}.zip"), EXPECTED[f"{name}/x"]
@@ -108,7 +108,7 @@ def test_a_file_that_breaks_the_schema_is_refused_by_field(detector, tmp_path, c
         fsjax.load(tmp_path / "new")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_saved_model_scores_with_the_feature_program_that_its_fit_compiled(
     sample, tmp_path, monkeypatch
 ):

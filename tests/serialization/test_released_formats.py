@@ -144,6 +144,7 @@ def build_workdir_config(version):
     return config
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("version", [2, 3])
 def test_finished_workdir_opens_and_unfinished_one_resumes(tmp_path, monkeypatch, version):
     finished, unfinished = (

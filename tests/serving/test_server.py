@@ -150,6 +150,7 @@ def test_an_image_is_scored_as_in_python(sample):
     )
 
 
+@pytest.mark.integration
 def test_a_log_goes_on_after_a_kill_and_serves_its_events(tmp_path):
     (detector := Detector(**OPTIONS).fit(HEALTHY)).save(tmp_path / "model")
     log = LATER[:120].assign(flow=lambda log: log["flow"] - 5 * log.index.isin(range(55, 65)))
