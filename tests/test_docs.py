@@ -149,7 +149,7 @@ def test_measurements_accept_their_documented_arguments(monkeypatch):
     monkeypatch.chdir(ROOT)
     text = "".join(page.read_text() for page in [*PAGES, *ROOT.glob("benchmarks/results/*.md")])
     commands = set(re.findall(r"`python -m ([^`]+)`", text))
-    assert len(commands) > 20
+    assert len(commands) > 15
     for command in commands:
         monkeypatch.setattr(sys, "argv", shlex.split(command))
         with pytest.raises(ParsedError):

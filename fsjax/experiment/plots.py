@@ -105,8 +105,9 @@ def _draw_panels(lines: Sequence[Line], y_label: str) -> Figure:
         axes.set(title=title, xlabel=x_label, ylabel=y_label)
         shown = [line for line in lines if (line.title, line.x_label) == (title, x_label)]
         for line in shown:
-            style = {"color": f"C{labels.index(line.label)}", "marker": "o" * bool(line.deviation)}
-            handles[line.label] = axes.errorbar(line.x, line.y, line.deviation, **style)[0]
+            color, marker = f"C{labels.index(line.label)}", "o" if line.deviation else ""
+            bars = axes.errorbar(line.x, line.y, line.deviation, color=color, marker=marker)
+            handles[line.label] = bars[0]
         if shown[0].deviation and _spans_decades([x for line in shown for x in line.x]):
             axes.set_xscale("log")
         if x_label == "epoch" and _spans_decades([y for line in shown for y in line.y]):

@@ -36,8 +36,8 @@ class NNXAdapter(nn.Module):
                 "Flax Linen or NNX module"
             )
         (module := nnx.clone(module)).eval()
-        graph, random_state, params, frozen = nnx.split(module, nnx.RngState, nnx.Param, ...)
-        collections = {"params": params, "frozen": frozen}
+        graph, random_state, *states = nnx.split(module, nnx.RngState, nnx.Param, ...)
+        collections = dict(zip(("params", "frozen"), states, strict=True))
         shapes = [(_get_name(p), jnp.shape(x)) for p, x in jax.tree.leaves_with_path(collections)]
         description = type(module).__name__, repr(shapes)
         return cls(_SplitModule(graph, random_state, collections), description, parent=None)
