@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 import zlib
 from pathlib import Path
@@ -53,7 +54,7 @@ class Lab:
         return config
 
     def run(self, contender: str, dataset: str, changes: dict[str, Any] | None = None) -> list[Row]:
-        """The rows of `results.csv`, with each run's shots and its history."""
+        """The rows of `results.csv`, with each run's shots and any history of its training."""
         config = self.config(contender, dataset, changes or {})
         if dataset != INDUSTRIAL or not config.data.shots:
             return self._rows(config, contender, dataset)
@@ -69,6 +70,9 @@ class Lab:
         history = Workdir(workdir).read_histories()
         labels = {"method": contender, "dataset": dataset}
         return [
-            {"shots": config.data.shots or "all"} | row | labels | history[index]
+            {"shots": config.data.shots or "all"}
+            | row
+            | labels
+            | history.get(index, {"seconds": math.nan})
             for index, row in enumerate(rows)
         ]

@@ -38,7 +38,7 @@ class Scripted(Lab):
         for name, seed, *values in itertools.product(*axes):
             row = {"method": contender, "dataset": dataset, "normal_class": str(name), "seed": seed}
             row |= {"shots": data["shots"] or "all", **dict(zip(sweep, values, strict=True))}
-            value = self.auc(config["model"] | config["train"] | data | row)
+            value = self.auc(config["model"] | config.get("train", {}) | data | row)
             metrics = ["auc", "f1", "balanced_accuracy"] + ["oracle_auc"] * config["oracle"]
             history = {"seconds": 1.0, "loss": [1.0, 0.5], "spread": [1.0, 0.5]}
             rows.append(row | dict.fromkeys(metrics, value) | history)

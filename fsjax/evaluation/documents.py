@@ -27,7 +27,7 @@ LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 
 
-class TextTable(NamedTuple):
+class CaptionedTable(NamedTuple):
     caption: str
     header: list[str]
     lines: list[list[str]]
@@ -49,12 +49,12 @@ def format_comparison(cells: Sequence[Cell], metric: str, baseline: str, format_
 
 def _build_table(
     caption: str, cells: Sequence[Cell], format_cell: Callable[[Cell], str]
-) -> TextTable:
+) -> CaptionedTable:
     lines: dict[str, list[str]] = {}
     for cell in cells:
         lines.setdefault(cell.method, [cell.method]).append(format_cell(cell))
     header = ["Method", *dict.fromkeys(cell.dataset for cell in cells)]
-    return TextTable(caption, header, list(lines.values()))
+    return CaptionedTable(caption, header, list(lines.values()))
 
 
 def _format_mean(cell: Cell) -> str:
@@ -70,7 +70,7 @@ def _format_difference(cell: Cell) -> str:
     return f"{cell.difference:+.1f}{interval}"
 
 
-def _format_markdown(table: TextTable) -> str:
+def _format_markdown(table: CaptionedTable) -> str:
     def escape(text: str) -> str:
         return re.sub(r"[\\|<`*\[]", r"\\\g<0>", escape_control_characters(text))
 
@@ -78,7 +78,7 @@ def _format_markdown(table: TextTable) -> str:
     return f"{escape(table.caption)}\n\n{format_markdown(header, lines)}\n"
 
 
-def _format_latex(table: TextTable) -> str:
+def _format_latex(table: CaptionedTable) -> str:
     """The rules are those of the package booktabs."""
 
     def escape(text: str) -> str:

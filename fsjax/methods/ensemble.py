@@ -83,7 +83,7 @@ class Ensemble(Method):
         member: Any = self.member
         return _move_memory_axis(self._map_members(member.merge_frozen_layers, model), 0, -1)
 
-    def _split_key(self, key: PRNGKeyArray) -> PRNGKeyArray:
+    def _split_key(self, key: PRNGKeyArray) -> Shaped[PRNGKeyArray, " members"]:
         others = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(1, self.ensemble_size))
         return jnp.concatenate([key[None], others])
 

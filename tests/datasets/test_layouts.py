@@ -37,4 +37,4 @@ def test_train_finds_labels_and_masks_and_fit_only_the_training_images(tmp_path,
     assert (len(dataset.classes), len(dataset.x_train), dataset.anomalous.sum()) == (1, 4, 1)
     areas = [industrial.load_mask(paths).mean() for paths in dataset.masks]
     assert areas == pytest.approx(list(0.28 * dataset.anomalous), abs=0.02) and len(areas) == 3
-    assert len(open_source(tmp_path)) == 4
+    assert len(open_source(tmp_path, fitting=True)) == 4

@@ -110,7 +110,7 @@ def write_visa(root):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_root_of_categories_gives_pixel_metrics_at_any_image_size(tmp_path):
     write_visa(tmp_path / "visa")
     assert industrial.load_mask(

@@ -207,7 +207,7 @@ def test_a_step_in_a_slow_wave_is_not_absorbed():
     assert flagged[-2000:].mean() > flagged[:2000].mean() - 0.05 > 0.4
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("trained", [False, True])
 def test_live_rows_get_the_backtests_scores_and_nothing_is_foreseen(detector, trained, tmp_path):
     fitted = (
@@ -246,7 +246,7 @@ def test_a_monitor_refuses_what_it_cannot_go_on_from(detector, tmp_path):
         Detector(window=8).fit(draw_normal(100, 2)).monitor(tmp_path / "state")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_command_line_writes_events_and_answers_each_line_at_once(
     detector, tmp_path, monkeypatch
 ):
@@ -296,7 +296,7 @@ def test_a_pipe_may_have_a_title_a_garbled_line_and_its_header_again(detector):
 @given(st.integers(2, 70), st.integers(1, 6), st.integers(0, 99))
 def test_descriptions_equal_their_definitions(window, channels, seed):
     x, rows = (draw_normal(80, channels, seed=seed) * 1024).round() / 1024, np.arange(80)
-    found = windows.Windows(Signal(x, rows, 0 * rows, 0 * rows + 80), window).describe(rows)
+    found = windows.Windows(Signal(x, rows, 0 * rows, 0 * rows + 80), window, 0.3).describe(rows)
     for number, length in enumerate(windows.get_window_lengths(window)):
         cut = sliding_window_view(x, length, 0)[(rows - length // 2).clip(0, 80 - length)]
         steps, mean, deviation = abs(np.diff(cut)), cut.mean(2), cut.std(2)
@@ -307,7 +307,7 @@ def test_descriptions_equal_their_definitions(window, channels, seed):
         first = cut[..., : max(length // found.shape[3], 1)].mean(2)
         np.testing.assert_allclose(
             found[:, 2 * number + 2, :, 0],
-            (first - mean) / (deviation + windows.DEVIATION_FLOOR),
+            (first - mean) / (deviation + 0.3),
             atol=1e-4,
         )
 
