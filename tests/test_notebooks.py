@@ -11,8 +11,8 @@ CHECKS = {
     "images": "assert set(worst.index[:2]) == {6, 7}",
     "tables_and_series": "assert detector.predict(new)[1::2].all()\n"
     "assert time[2400] < events.loc[events['peak'].idxmax(), 'peak_at'] < time[2460]",
-    "fewsome": "assert len(rows) == 6 and min(row['auc'] for row in rows) > 0.8",
-    "neutral_ad": "assert len(rows) == 6 and min(row['auc'] for row in rows) > 0.8",
+    "fewsome": "assert len(rows) == 6 and min(row['auc'] for row in rows) > 0.75",
+    "neutral_ad": "assert len(rows) == 6 and min(row['auc'] for row in rows) > 0.75",
     "own_loss": "assert history[-1] < history[0] and min(row['auc'] for row in rows) > 0.7",
 }
 

@@ -71,6 +71,7 @@ def main() -> None:
     parser.add_argument("--all-programs", action="store_true", help="also the brief ones")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # It cannot reload these programs.
     skipped_programs, failures = () if options.all_programs else MINOR_PROGRAMS, []
     common.print_header(*COLUMNS)
     with tempfile.TemporaryDirectory() as directory:
