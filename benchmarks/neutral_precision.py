@@ -11,10 +11,13 @@ import numpy as np
 from benchmarks import common
 from fsjax.evaluation.tables import compute_seed_means
 
-FEW_IMAGES = {"data.source": "sample", "data.normal_classes": (0, 6), "data.test_limit": 300}
+FEW_IMAGES = {"data.source": "sample", "data.normal_classes": (0,), "data.test_limit": 300}
 # Each network's config and changes. "auto" selects bfloat16, on a TPU, for the first two alone.
 CASES = {
-    "image": ("fashion_mnist", FEW_IMAGES | {"train.batch_size": 10, "train.epochs": 3}),
+    "image": (
+        "fashion_mnist",
+        FEW_IMAGES | {"data.image_size": 12, "train.batch_size": 20, "train.epochs": 3},
+    ),
     "features": (
         "cifar10_features",
         FEW_IMAGES | {"features.size": 64, "train.batch_size": 50, "train.epochs": 15},
