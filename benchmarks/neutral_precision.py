@@ -12,7 +12,7 @@ from benchmarks import common
 from fsjax.evaluation.tables import compute_seed_means
 
 FEW_IMAGES = {"data.source": "sample", "data.normal_classes": (0,), "data.test_limit": 300}
-# Each network's config and changes. "auto" selects bfloat16, on a TPU, for the first two alone.
+# Each network's config and changes. The first two, whose inputs are bounded, also try bfloat16.
 CASES = {
     "image": (
         "fashion_mnist",

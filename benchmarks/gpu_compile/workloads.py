@@ -66,22 +66,27 @@ def draw_examples(count, example_shape):
     return random.standard_normal((count, *example_shape), np.float32)
 
 
+def draw_labeled_arrays(shape):
+    training_count = shape.examples_per_class * shape.class_count
+    if shape.class_count == 1:  # A run trains on half of a table's normal rows.
+        x = draw_examples(training_count + shape.test_count, shape.example_shape)
+        return {"x": x, "y": np.arange(len(x)) >= 2 * training_count}
+    return {
+        "x_train": draw_examples(training_count, shape.example_shape),
+        "y_train": np.arange(training_count) % shape.class_count,
+        "x_test": draw_examples(shape.test_count, shape.example_shape),
+        "y_test": np.arange(shape.test_count) % shape.class_count,
+    }
+
+
 def prepare_config(name, weights_directory):
     config = importlib.import_module(f"configs.{name}").get_config()
     if config.method == configs.DETECTOR:
         return prepare_detector("detector_photos", weights_directory)
     shape = next(shape for key, shape in DATA_SHAPES.items() if key in name)
-    training_count = shape.examples_per_class * shape.class_count
-    source = datasets.from_arrays(
-        name,
-        x_train=draw_examples(training_count, shape.example_shape),
-        y_train=np.arange(training_count) % shape.class_count,
-        x_test=draw_examples(shape.test_count, shape.example_shape),
-        y_test=np.arange(shape.test_count) % max(2, shape.class_count),
-    )
+    source = datasets.from_arrays(name, **draw_labeled_arrays(shape))
     changes = {
         "data.source": source,
-        "data.normal_classes": tuple(range(shape.class_count)),
         "features.weights": str(weights_directory),
         "engine.keep_models": False,
         "engine.tensorboard": False,

@@ -32,8 +32,8 @@ class NeuTraLADMethod(Method):
     """NeuTraL AD as published.
 
     Attributes:
-        dtype: The type of the activations. On an accelerator, "auto" is 16 bits for images and
-            for scaled features, and otherwise float32 on tensor cores. "float32" is exact.
+        dtype: The type of the activations. On an accelerator, "auto" is 16 bits for unscaled
+            images, and otherwise float32 on tensor cores. "float32" is exact.
         network: The masks and the encoder: "table", "features", "series" or "image".
         form: How a mask makes a view: "feed_forward", "residual" or "multiplicative".
         transformations: The paper's K, the number of masks.
@@ -153,8 +153,8 @@ class NeuTraLADMethod(Method):
 
     @property
     def _activation_dtype(self) -> str:
-        """The value "auto" selects 16 bits only where the input is bounded, and cannot overflow."""
-        is_bounded = self.scaling == "unit" or (self.network, self.scaling) == ("image", "none")
+        """Only pixels were measured to train as accurately in 16 bits. They cannot overflow."""
+        is_bounded = (self.network, self.scaling) == ("image", "none")
         return precision.resolve_dtype(self.dtype, ("float16", "bfloat16") if is_bounded else ())
 
     def check(self, example_shape: tuple[int, ...], count: int) -> None:

@@ -134,8 +134,8 @@ def test_fewsome_trains_resnet_in_float32_unless_asked(device):
     ("changes", "shape", "is_16_bit"),
     [
         ({"network": "image"}, (8, 8, 1), True),
-        ({"network": "features", "scaling": "unit"}, (8,), True),
-        ({"network": "series", "encoder_depth": 3}, (8, 2), False),  # Its values are unbounded.
+        ({"network": "features", "scaling": "unit"}, (8,), False),
+        ({"network": "series", "encoder_depth": 3}, (8, 2), False),
         ({"network": "table"}, (8,), False),
     ],
 )
