@@ -43,7 +43,7 @@ def import_method(method: str | type[Method]) -> str:
             import_plugin(method, "method")
         except InputError as error:
             raise InputError(
-                f"{error}; it must be one of {', '.join(BUILT_IN)}, or your own module"
+                f"{error}; it must be one of {', '.join(sorted(BUILT_IN))}, or your own module"
             ) from error
     return method
 

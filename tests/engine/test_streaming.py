@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from fsjax import Detector, NeuTraLAD
 from fsjax.engine.streaming import Stream, StreamStage
-from fsjax.methods.base import Method
+from fsjax.methods.memory import Memory
 from fsjax.pipeline.apply import Params, apply
 from tests.helpers import draw_normal, make_rows, make_waves
 
@@ -76,7 +76,14 @@ def doubled(params, batch):
     return {"twice": 2 * batch}
 
 
-DOUBLING = Stream(StreamStage(doubled, Params(Method())))
+class EmptyMemory(Memory):
+    """Has a memory's batch sizes, and no references to prepare."""
+
+    def prepare(self, model, x):
+        return {}
+
+
+DOUBLING = Stream(StreamStage(doubled, Params(EmptyMemory())))
 
 
 @given(st.lists(st.sampled_from([1, 2, 63, 64, 6143, 6144, 6145, 20_000]), min_size=1, max_size=6))
