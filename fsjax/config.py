@@ -13,7 +13,7 @@ from fsjax.datasets import labeled_files, sources
 from fsjax.errors import InputError
 from fsjax.hyperparameters import Hyperparameters, static, validate_field
 from fsjax.methods.base import Method
-from fsjax.networks.checkpoints import import_backbones
+from fsjax.networks.checkpoints import BACKBONE_FIELDS, import_backbones, is_hub_name
 from fsjax.pipeline.recipe import Recipe
 
 PlainConfig = dict[str, Any]
@@ -129,14 +129,36 @@ def resolve_config(config: ConfigDict) -> PlainConfig:
     return plain
 
 
-def apply_sweep_point(config: PlainConfig, swept: dict[str, Any]) -> PlainConfig:
-    """Returns the config at one point of its sweep, with its `data` section checked."""
+def list_hub_names(config: PlainConfig) -> list[str]:
+    """Returns the backbones on the Hugging Face hub that any point of the sweep uses."""
+    flat = _flatten(config)
+    return [
+        backbone
+        for swept_name, field in _get_sweepable_fields(config).items()
+        if field in BACKBONE_FIELDS
+        for backbone in config["sweep"].get(swept_name) or [flat[field]]
+        if is_hub_name(backbone)
+    ]
+
+
+def apply_sweep_point(
+    config: PlainConfig, swept: dict[str, Any], pinned_backbones: Mapping[str, str]
+) -> PlainConfig:
+    """Returns the config at one point of its sweep, with its `data` section checked.
+
+    Args:
+        config: The result of `resolve_config`.
+        swept: The value of each swept field.
+        pinned_backbones: For each hub name, the "NAME@COMMIT" that replaces it.
+    """
     fields, flat = _get_sweepable_fields(config), _flatten(config)
     for name, value in swept.items():
         expected_type = type(flat[fields[name]])
         if expected_type in (bool, str) and not isinstance(value, expected_type):
             raise InputError(f"sweep.{name} has {value!r}; expected a {expected_type.__name__}")
         flat[fields[name]] = value
+    for field in flat.keys() & BACKBONE_FIELDS:
+        flat[field] = pinned_backbones.get(flat[field], flat[field])
     point = traverse_util.unflatten_dict(flat, sep=".")
     _validate_section("data", DataConfig, point)
     return point

@@ -48,6 +48,8 @@ def run(lab: Lab) -> Findings:
         for method in lab.contenders:
             oracle = dataset == INDUSTRIAL and method.endswith("FewSOME")
             rows += lab.run(method, dataset, ORACLE if oracle else {})
+        if dataset in TEN_CLASS:
+            lab.write_report(dataset, baseline="Untrained")
     parts = ["At the last epoch. The paper's figures for the industrial column are for MVTec AD."]
     for metric, name in METRICS.items():
         parts += [

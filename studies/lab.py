@@ -49,6 +49,8 @@ class Lab:
             config.data.test_limit, config.data.normal_classes = budget.test_limit, budget.classes
         elif contender in self.guests:
             config.data.image_size = config.data.image_size or 128
+        if contender.endswith("FewSOME") and budget.max_epochs:
+            config.train.epochs = min(config.train.epochs, budget.max_epochs)
         config.engine.keep_models = False  # Thousands of them would fill a disk.
         config.update_from_flattened_dict(changes)
         return config
@@ -62,11 +64,23 @@ class Lab:
         each = (self.config(contender, dataset, (changes or {}) | part) for part in parts)
         return [row for one in each for row in self._rows(one, contender, dataset)]
 
-    def _rows(self, config: ConfigDict, contender: str, dataset: str) -> list[Row]:
+    def write_report(self, dataset: str, baseline: str) -> None:
+        """Writes `fsjax report` of every contender's finished runs on a ten-class data set."""
+        workdirs = {
+            name: self._get_workdir(self.config(name, dataset, {}), name, dataset)
+            for name in (baseline, *self.contenders)
+        }
+        experiment.report(workdirs, output_directory=self.directory / "reports" / dataset)
+
+    def _get_workdir(self, config: ConfigDict, contender: str, dataset: str) -> Path:
         checksum = zlib.crc32(json.dumps(configs.resolve_config(config), sort_keys=True).encode())
         name = re.sub(r"\W+", "_", f"{contender} {dataset} {checksum:08x}".lower())
-        print(f"{contender} on {dataset}: {name}", flush=True)
-        rows = experiment.train(config, workdir := self.directory / "experiments" / name)
+        return self.directory / "experiments" / name
+
+    def _rows(self, config: ConfigDict, contender: str, dataset: str) -> list[Row]:
+        workdir = self._get_workdir(config, contender, dataset)
+        print(f"{contender} on {dataset}: {workdir.name}", flush=True)
+        rows = experiment.train(config, workdir)
         history = Workdir(workdir).read_histories()
         labels = {"method": contender, "dataset": dataset}
         return [

@@ -44,6 +44,9 @@ class Scripted(Lab):
             rows.append(row | dict.fromkeys(metrics, value) | history)
         return rows
 
+    def write_report(self, dataset, baseline):
+        """Scripted runs have no workdirs to report on."""
+
 
 def verdicts(findings, words):
     return {claim.verdict for claim in findings.claims if words in claim.text}
@@ -84,6 +87,20 @@ def test_a_study_writes_its_files_whichever_data_is_missing(tmp_path, study, ski
         assert found.rows == []
     elif not skipped:
         assert found.rows
+
+
+@pytest.mark.slow
+def test_the_comparison_reports_what_training_adds_to_the_untrained_control(tmp_path):
+    tiny = budget.get_config("small")
+    tiny.update(classes=(1,), test_limit=40, seeds=2, max_epochs=1)
+    lab = Lab(tiny, {"MNIST": "sample"}, tmp_path, {})
+    lab.contenders = {name: lab.contenders[name] for name in ("FewSOME", "Untrained")}
+    aucs = [100 * row["auc"] for name in lab.contenders for row in lab.run(name, "MNIST")]
+    lab.write_report("MNIST", baseline="Untrained")
+    means, differences = (tmp_path / "reports/MNIST/report.md").read_text().rsplit("Untrained", 1)
+    assert f"{sum(aucs[:2]) / 2:.1f}" in means
+    assert f"{(sum(aucs[:2]) - sum(aucs[2:])) / 2:+.1f}" in differences
+    assert (tmp_path / "reports/MNIST/roc.png").exists()
 
 
 @pytest.mark.integration

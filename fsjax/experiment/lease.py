@@ -37,6 +37,7 @@ class WorkdirLease:
             "format_version": FORMAT_VERSION,
             "config": config,
             "provenance": records,
+            "pinned_backbones": plan.pinned_backbones,
             "checksums": plan.dataset.checksums,
             "runs": plan.runs,
             "order": [trial.number for trial in plan.trials],  # The rows of results.csv.

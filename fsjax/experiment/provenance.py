@@ -78,7 +78,7 @@ def _hash_method_code(plan: Plan) -> dict[str, str]:
         if description and description.family == registry.CUSTOM:
             digests[name] = _hash_objects(registry.get_custom_backbone(description))
         elif description:
-            digests[name] = description.checksum
+            digests[registry.strip_commit(name)] = description.checksum
     return digests
 
 

@@ -66,7 +66,8 @@ def read_run(store: Workdir, index: int) -> StoredRun:
     if manifest["config"]["method"] == configs.DETECTOR:
         model = _load_detector(store, number, index).model
         return StoredRun(model.method, model.variables, scores, labels, history)
-    point = configs.apply_sweep_point(manifest["config"], manifest["runs"][number]["swept"])
+    swept, pinned = manifest["runs"][number]["swept"], manifest.get("pinned_backbones", {})
+    point = configs.apply_sweep_point(manifest["config"], swept, pinned)
     recipe = Recipe.from_sections(point["method"], point)
     modality = store.load_encodings().get(encodings.get_shared_name(point["data"]))
     if modality and modality.has_heatmaps:

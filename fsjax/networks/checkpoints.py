@@ -42,9 +42,7 @@ def import_backbones(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def describe_backbone(backbone: str | Path | Backbone) -> str:
     """Returns a built-in name as it is, and anything else as JSON. It imports nothing."""
-    if isinstance(backbone, str) and (
-        backbone in ("", "none", *registry.BACKBONES) or backbone.startswith("{")
-    ):
+    if isinstance(backbone, str) and _is_described(backbone):
         return backbone
     if isinstance(backbone, str) and _is_module_name(backbone):
         if not isinstance(found := find_plugin(backbone, "BACKBONE"), Backbone):
@@ -60,8 +58,21 @@ def describe_backbone(backbone: str | Path | Backbone) -> str:
             f"backbone is a {type(backbone).__name__}; wrap a module in fsjax.Backbone"
         )
     path = Path(backbone).expanduser()
-    source = str(path.resolve()) if path.exists() else str(backbone)
+    source = str(path.resolve()) if path.exists() else pin_revision(str(backbone))
     return json.dumps(_describe_checkpoint(source)._asdict())
+
+
+def is_hub_name(backbone: Any) -> bool:
+    if not isinstance(backbone, str) or _is_described(backbone) or _is_module_name(backbone):
+        return False
+    return not Path(backbone).expanduser().exists()
+
+
+def pin_revision(hub_name: str) -> str:
+    """Returns "NAME" or "NAME@REVISION" as "NAME@COMMIT", which always gives the same files."""
+    # The hub's cache keeps each file in a directory that is named after its commit.
+    commit = _find_file(hub_name, "config.json").parent.name
+    return f"{hub_name.partition('@')[0]}@{commit}"
 
 
 def load_variables(description: Description) -> Pretrained:
@@ -108,10 +119,13 @@ def _load_custom_variables(backbone: Backbone, pixels: np.ndarray) -> Pretrained
     return registry.prefix_paths({path: np.asarray(x) for path, x in flat.items()}, "module")
 
 
+def _is_described(backbone: str) -> bool:
+    return backbone in ("", "none", *registry.BACKBONES) or backbone.startswith("{")
+
+
 def _is_module_name(backbone: str) -> bool:
     is_identifier = all(map(str.isidentifier, backbone.replace(":", ".").split(".")))
-    is_known = backbone in ("none", *registry.BACKBONES) or Path(backbone).exists()
-    return is_identifier and not is_known
+    return is_identifier and not (_is_described(backbone) or Path(backbone).exists())
 
 
 def _describe_checkpoint(source: str) -> Description:
@@ -186,8 +200,9 @@ def _find_file(source: str, name: str) -> Path:
         return path / name if path.is_dir() else path
     import huggingface_hub as hub
 
+    repository, _, revision = source.partition("@")
     try:
-        return Path(hub.hf_hub_download(source, name))
+        return Path(hub.hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(

@@ -21,7 +21,7 @@ from fsjax.pipeline.extractor import Extractor
 from fsjax.pipeline.recipe import Recipe
 from fsjax.recipes import image
 from fsjax.recipes.base import Preset
-from fsjax.recipes.task_inference import MIN_ROTATED_SIMILARITY, TaskEvidence, infer_task
+from fsjax.recipes.task_inference import TaskEvidence, infer_task
 from fsjax.relations.logs import add_dependencies
 from fsjax.relations.tables import add_relations
 from fsjax.scoring.layouts import RelationLayout
@@ -47,8 +47,9 @@ POOL_BYTES = 1 << 29
 class DetectorPreset(Preset):
     ESTIMATOR: ClassVar[str] = "Detector"
     CALIBRATES_PRODUCTS: ClassVar[bool] = True
-    # The argument of `build_defect_recipe`. Without an annotation, it is no parameter.
-    _similarity = cast(float | None, None)
+    # This is set only on the copy that `_resolve_auto_options` returns for one fit, if that fit
+    # judges whole images too. It has no annotation, so it is not a parameter.
+    _whole_image_evidence = cast(TaskEvidence | None, None)
 
     folds: int = 30
     weights: str = Extractor.weights
@@ -89,11 +90,11 @@ class DetectorPreset(Preset):
         judges_both = self.task == "auto" and not small
         undecided = judges_both or (resolved.task == "defects" and self.turns is None)
         seen = infer_task(modality, str(self.weights), self.dtype) if undecided else TaskEvidence()
-        resolved._similarity = seen.cosine_similarity if judges_both else None
+        resolved._whole_image_evidence = seen if judges_both else None
         if self.turns is None:
             # A region stays where it is. Varied photos are as unlike each other at any angle.
             may_turn = resolved.task == "defects" and self.region is None
-            is_varied = judges_both and seen.cosine_similarity < MIN_ROTATED_SIMILARITY
+            is_varied = judges_both and seen.is_too_varied_to_rotate
             resolved.turns = may_turn and seen.turns and not is_varied
         if resolved.task == "defects":
             size = image.compute_working_size(size[0], size[1], self.effort, self.resolution)
@@ -156,7 +157,7 @@ class DetectorPreset(Preset):
             )
             features = self._build_features().replace(jitter=has_verdicts)
             return image.build_defect_recipe(
-                modality, count, self.effort, features, self._similarity
+                modality, count, self.effort, features, self._whole_image_evidence
             )
         return image.build_object_recipe(
             modality.height, modality.grey, count, self._build_features()

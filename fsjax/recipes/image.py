@@ -12,7 +12,7 @@ from fsjax.modalities.image.modality import ImageModality
 from fsjax.networks.grids import STRIDE
 from fsjax.pipeline.extractor import Extractor
 from fsjax.pipeline.recipe import Recipe
-from fsjax.recipes.task_inference import MIN_SAME_PART_SIMILARITY
+from fsjax.recipes.task_inference import TaskEvidence
 from fsjax.scoring.whole import WholeImage
 
 UNTRAINED = Schedule(**Memory.SCHEDULE)
@@ -25,9 +25,6 @@ MAX_WORKING_PIXELS = 4096**2
 BANK_FRAME_COUNT, MAX_BANK_GROWTH = 6, 2
 # The side of the smallest plain defect that is found, in working pixels.
 MIN_DEFECT_SIZE = 12
-# Similarities of the normal photos, and `WholeImage.whole_margin` at each. Pictures of a kind of
-# animal are near the first, and photos of one part are above the last.
-WHOLE_MARGINS = (0.45, 0.55, 0.7), (-0.5, 1.0, 3.0)
 DINOV2_DEPTH = 12
 
 
@@ -67,11 +64,15 @@ def compute_working_size(
 
 
 def build_defect_recipe(
-    modality: ImageModality, count: int, effort: str, features: Extractor, similarity: float | None
+    modality: ImageModality,
+    count: int,
+    effort: str,
+    features: Extractor,
+    evidence: TaskEvidence | None,
 ) -> Recipe:
     """Returns the recipe that judges patches.
 
-    With the normal photos' `TaskEvidence.cosine_similarity`, it judges the whole images too.
+    With `evidence` from the normal photos, it judges the whole images too.
     """
     assert modality.original is not None
     selected, size = EFFORTS[effort], (modality.height, modality.width)
@@ -81,10 +82,10 @@ def build_defect_recipe(
     )
     capacities = {"coarse_capacity": selected.capacity, "fine_capacity": int(fine_capacity)}
     method = InspectionMemory.from_mapping({"dtype": features.dtype, **capacities})
-    if similarity is not None:
+    if evidence is not None:
         *stages, frame_faults = method.post_processors
-        stages.append(WholeImage(whole_margin=float(np.interp(similarity, *WHOLE_MARGINS))))
-        if similarity >= MIN_SAME_PART_SIMILARITY:
+        stages.append(WholeImage(whole_margin=evidence.whole_margin))
+        if evidence.shows_one_part:
             stages.append(frame_faults)
         else:  # Varied photos have no usual pose or light, and what they depict matters more.
             features = features.replace(layers=DINOV2_DEPTH)
@@ -92,7 +93,7 @@ def build_defect_recipe(
     adapted = method.adapt(modality.example_shape, selected.coarse_side)
     smallest = math.ceil(MIN_DEFECT_SIZE * max(np.divide(modality.original, size)))
     description = (
-        f"defects{' and whole images' * (similarity is not None)}, against "
+        f"defects{' and whole images' * (evidence is not None)}, against "
         f"{_describe_examples(count, features)}, at a resolution of "
         f"{size[1]}x{size[0]}, which shows plain defects from about {smallest} px"
     )

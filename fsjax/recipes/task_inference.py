@@ -19,15 +19,32 @@ MAX_ROTATED_DISTANCE_RATIO = 1.05
 MAX_ROTATION_ASPECT = 1.8
 # Photos that are less similar than this, such as pictures of animals, get no rotated copies.
 MIN_ROTATED_SIMILARITY = 0.55
+# Similarities of the normal photos, and `WholeImage.whole_margin` at each. Pictures of a kind of
+# animal are near the first, and photos of one part are above the last.
+WHOLE_MARGINS = (0.45, 0.55, 0.7), (-0.5, 1.0, 3.0)
 
 
 class TaskEvidence(NamedTuple):
+    """The measurements of the normal photos, and what follows from them for the recipe."""
+
     cosine_similarity: float = 1.0
     rotated_distance_ratio: float = np.inf
 
     @property
     def turns(self) -> bool:
         return self.rotated_distance_ratio <= MAX_ROTATED_DISTANCE_RATIO
+
+    @property
+    def shows_one_part(self) -> bool:
+        return self.cosine_similarity >= MIN_SAME_PART_SIMILARITY
+
+    @property
+    def is_too_varied_to_rotate(self) -> bool:
+        return self.cosine_similarity < MIN_ROTATED_SIMILARITY
+
+    @property
+    def whole_margin(self) -> float:
+        return float(np.interp(self.cosine_similarity, *WHOLE_MARGINS))
 
 
 def infer_task(modality: ImageModality, weights: str, dtype: str) -> TaskEvidence:

@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ import safetensors.numpy
 from flax import linen as nn
 from flax import nnx, traverse_util
 
-from fsjax import Backbone, FewSOME, InputError, load
+from fsjax import Backbone, FewSOME, InputError, config, datasets, experiment, load
 from fsjax.networks import weights
 from fsjax.networks.backbones.registry import build_network, parse_description
 from fsjax.networks.checkpoints import describe_backbone
@@ -138,3 +139,35 @@ def test_the_configs_preprocessing_is_followed_and_another_activation_refused(tm
     (tmp_path / "config.json").write_text(json.dumps(config | changes))
     with pytest.raises(InputError, match="hidden_act is relu"):
         describe_backbone(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_workdir_keeps_its_commit_when_the_hub_has_a_newer_one(tmp_path, monkeypatch):
+    old_commit, new_commit = "a" * 40, "b" * 40
+    for commit in (old_commit, new_commit):
+        (tmp_path / commit).mkdir()
+        write_checkpoint(tmp_path / commit, "vit")
+    rewrite_tensors(tmp_path / new_commit, lambda tensors: ((k, -x) for k, x in tensors.items()))
+    branches = {None: old_commit}
+
+    def download(repository, name, revision):
+        assert repository == "owner/model"
+        return tmp_path / branches.get(revision, revision) / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    settings = config.defaults("memory")
+    settings.data.source = datasets.from_arrays(
+        "parts", X=PIXELS.astype(np.uint8), y=np.arange(6) == 5
+    )
+    settings.data.shuffle, settings.seeds = False, (0,)
+    settings.features.update(name="backbone", backbone="owner/model", size=32)
+    experiment.train(settings, tmp_path / "resumed")
+    branches[None], settings.seeds = new_commit, (0, 1)
+    for name in ("resumed", "new"):
+        experiment.train(settings, tmp_path / name)
+    first, resumed, new = (
+        experiment.load_run(tmp_path / name, index).scores
+        for name, index in (("resumed", 0), ("resumed", 1), ("new", 1))
+    )
+    np.testing.assert_allclose(resumed, first, rtol=1e-4)
+    assert not np.allclose(new, first, rtol=1e-2)

@@ -6,6 +6,7 @@ family also says which checkpoints it `accepts`, and can `infer_options` from on
 """
 
 import json
+import re
 import zlib
 from typing import Any, NamedTuple
 
@@ -36,7 +37,8 @@ _CUSTOM_BACKBONES: dict[tuple[str, str], Backbone] = {}
 class Description(NamedTuple):
     """All that rebuilds a network without its checkpoint. A field holds it as JSON.
 
-    `checksum` tells two checkpoints of one network apart.
+    `source` is "NAME@COMMIT" for a checkpoint on the hub. `checksum` tells two checkpoints of one
+    network apart.
     """
 
     source: str
@@ -99,7 +101,12 @@ def build_network(backbone: str, dtype: str, offsets: bool = True, **options: An
 
 
 def get_display_name(backbone: str) -> str:
-    return description.source if (description := parse_description(backbone)) else backbone
+    description = parse_description(backbone)
+    return strip_commit(description.source if description else backbone)
+
+
+def strip_commit(source: str) -> str:
+    return re.sub("@[0-9a-f]{40}$", "", source)
 
 
 def prefix_paths(pretrained: Pretrained, name: str) -> Pretrained:
