@@ -2,9 +2,11 @@
 
 from benchmarks import common
 from fsjax.evaluation.tables import format_mean_and_deviation, group_rows
-from studies.contenders import select_affordable
+from studies.comparison import PAPER
+from studies.contenders import CONFIG_NAMES, from_file, select_affordable
 
 PARTS = ("mnist", "fashion_mnist", "cifar10", "industrial")
+TITLES = {name: title for title, name in CONFIG_NAMES.items()}
 SEEDS = {"seeds": (0, 1, 2)}
 UNTRAINED = {"train.epochs": 0, "oracle": False}
 # The same untrained model, but with the test set sent through the backbone once for all runs.
@@ -13,22 +15,18 @@ FROZEN = {"features.name": "vgg3", "model.backbone": "none"}
 
 def main() -> None:
     options = common.build_parser(__doc__, PARTS).parse_args()
-    common.print_header("Data", "AUC", "Untrained AUC", "F1", "Balanced accuracy")
+    columns = "Data", "Epochs", "AUC", "Untrained AUC", "Paper's AUC", "F1", "Balanced accuracy"
+    common.print_header(*columns)
     for name, source in common.list_small_image_sources(options.data).items():
         if name in options.only:
-            changes = SEEDS | {"data.source": source}
-            rows = common.run(f"fewsome_{name}", changes)
+            changes = SEEDS | {"data.source": source, "engine.keep_models": False}
+            config = from_file(f"fewsome_{name}", changes)
+            rows = common.train_config(config, {})
             control = common.run(f"fewsome_{name}", changes | UNTRAINED | FROZEN)
-            others = (
-                format_mean_and_deviation(rows, "f1"),
-                format_mean_and_deviation(rows, "balanced_accuracy"),
-            )
-            common.show(
-                name,
-                format_mean_and_deviation(rows, "auc"),
-                format_mean_and_deviation(control, "auc"),
-                *others,
-            )
+            aucs = (format_mean_and_deviation(x, "auc") for x in (rows, control))
+            others = (format_mean_and_deviation(rows, x) for x in ("f1", "balanced_accuracy"))
+            published = f"{PAPER['auc']['FewSOME'][TITLES[name]]:.1f}"
+            common.show(TITLES[name], config.train.epochs, *aucs, published, *others)
     if "industrial" in options.only:
         measure_industrial(str(options.data / "industrial"))
 

@@ -22,9 +22,14 @@ IMAGES = {
 
 
 def main() -> None:
-    options = common.build_parser(__doc__, (*FILES, "n_against_rest", "images")).parse_args()
+    parser = common.build_parser(__doc__, (*FILES, "n_against_rest", "images"))
+    parser.add_argument("--seeds", type=int, default=5, help="how many")
+    options = parser.parse_args()
     jobs = {
-        name: (name, {"data.source": str(options.data / path)})
+        name: (
+            name,
+            {"data.source": str(options.data / path), "seeds": tuple(range(options.seeds))},
+        )
         for name, path in FILES.items()
         if name in options.only
     }
@@ -35,16 +40,11 @@ def main() -> None:
         source = common.list_small_image_sources(options.data)[name]
         jobs[name] = name, changes | SMALL_BUDGET | {"data.source": source}
 
-    common.print_header("Config", "Runs", "AUC", "F1", "Seconds a run, all included")
+    common.print_header("Config", "Seeds", "AUC", "F1")
     for label, (name, changes) in jobs.items():
-        seconds, rows = common.time_call(common.run, f"neutral_{name}", changes)
-        common.show(
-            label,
-            len(rows),
-            format_mean_and_deviation(rows, "auc"),
-            format_mean_and_deviation(rows, "f1"),
-            seconds / len(rows),
-        )
+        rows = common.run(f"neutral_{name}", changes | {"engine.keep_models": False})
+        figures = (format_mean_and_deviation(rows, metric) for metric in ("auc", "f1"))
+        common.show(label, len(changes["seeds"]), *figures)
 
 
 if __name__ == "__main__":
