@@ -1,4 +1,4 @@
-"""FewSOME beside its untrained control: three seeds, every class, the whole test set."""
+"""FewSOME beside its untrained control: every class, the whole test set."""
 
 from benchmarks import common
 from fsjax.evaluation.tables import format_mean_and_deviation, group_rows
@@ -7,19 +7,21 @@ from studies.contenders import CONFIG_NAMES, from_file, select_affordable
 
 PARTS = ("mnist", "fashion_mnist", "cifar10", "industrial")
 TITLES = {name: title for title, name in CONFIG_NAMES.items()}
-SEEDS = {"seeds": (0, 1, 2)}
 UNTRAINED = {"train.epochs": 0, "oracle": False}
 # The same untrained model, but with the test set sent through the backbone once for all runs.
 FROZEN = {"features.name": "vgg3", "model.backbone": "none"}
 
 
 def main() -> None:
-    options = common.build_parser(__doc__, PARTS).parse_args()
+    parser = common.build_parser(__doc__, PARTS)
+    parser.add_argument("--seeds", type=int, default=3, help="how many")
+    options = parser.parse_args()
+    shared = {"seeds": tuple(range(options.seeds)), "engine.keep_models": False}
     columns = "Data", "Epochs", "AUC", "Untrained AUC", "Paper's AUC", "F1", "Balanced accuracy"
     common.print_header(*columns)
     for name, source in common.list_small_image_sources(options.data).items():
         if name in options.only:
-            changes = SEEDS | {"data.source": source, "engine.keep_models": False}
+            changes = shared | {"data.source": source}
             config = from_file(f"fewsome_{name}", changes)
             rows = common.train_config(config, {})
             control = common.run(f"fewsome_{name}", changes | UNTRAINED | FROZEN)
@@ -28,11 +30,11 @@ def main() -> None:
             published = f"{PAPER['auc']['FewSOME'][TITLES[name]]:.1f}"
             common.show(TITLES[name], config.train.epochs, *aucs, published, *others)
     if "industrial" in options.only:
-        measure_industrial(str(options.data / "industrial"))
+        measure_industrial(str(options.data / "industrial"), shared)
 
 
-def measure_industrial(source):
-    parts = [SEEDS | {"data.source": source} | part for part in select_affordable(source, 60)]
+def measure_industrial(source, shared):
+    parts = [shared | {"data.source": source} | part for part in select_affordable(source, 60)]
     trained, control = (
         [row for part in parts for row in common.run("fewsome_mvtec", part | changes)]
         for changes in ({}, UNTRAINED)

@@ -11,4 +11,5 @@ def get_config():
     config.seeds = tuple(range(10))
     config.data.source = "tfds:cifar10"
     config.data.shots = 30
+    config.train.epochs = 50  # Chosen on the validation split; see docs/papers.md.
     return config
