@@ -20,8 +20,7 @@ class Batch(Tree):
 
     Attributes:
         pool: All examples, as an array or an object that returns one when it is indexed.
-        order: Indices into `pool`. The first `count` are the run's training set. For an
-            ensemble it has a row for each member, and a member's method sees only its own row.
+        order: Indices into `pool`. The first `count` are the run's training set.
         count: The size of the training set.
         start: The position in `order` of the batch's first example.
         size: The batch size. The end of the epoch may cut the batch short.
@@ -30,7 +29,7 @@ class Batch(Tree):
     """
 
     pool: Any
-    order: Int[Array, "*members capacity"]
+    order: Int[Array, " capacity"]
     count: Int[Array, ""]
     start: Int[Array, ""]
     size: Int[Array, ""]

@@ -205,8 +205,7 @@ class StreamedChunk(Chunk):
 
     def _compile_training(self, state_shapes: Any) -> None:
         runs = self.runs
-        model_count = runs.seed.size * runs.schedule.ensemble_size
-        step_bytes = model_count * runs.batch_width * self.pool.example_bytes
+        step_bytes = runs.seed.size * runs.batch_width * self.pool.example_bytes
         self._window_steps = int(np.clip(WINDOW_BYTES // step_bytes, 1, runs.step_count))
         first = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[2:]), x.dtype), runs)
         step_examples = isolate(windows.count_step_examples)(first, self.pool, self.pretrained)
@@ -222,13 +221,9 @@ class StreamedChunk(Chunk):
         orders = jax.device_get(get_orders(self.runs, np.int32(self.epoch)))
         sizes, counts = jax.device_get((self.runs.schedule.batch_size, self.runs.count))
         offsets = np.arange(self._window_rows)
-        positions = (
-            (step * sizes[..., None] + offsets) % counts[..., None]
-            for step in range(self.step, self.runs.step_count, self._window_steps)
-        )
         rows = [
-            np.take_along_axis(orders, x[:, :, None], 3).reshape(*sizes.shape, -1)
-            for x in positions
+            np.take_along_axis(orders, (step * sizes[..., None] + offsets) % counts[..., None], 2)
+            for step in range(self.step, self.runs.step_count, self._window_steps)
         ]
         loaded = self.pool.iterate_windows(rows)
         return threads.prefetch(shard(window, self.devices) for window in loaded)

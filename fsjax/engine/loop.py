@@ -13,7 +13,6 @@ from fsjax.engine.schedule import OptimizerConstants, Schedule, build_optimizer
 from fsjax.kernels.optimizers import select_tree
 from fsjax.methods import is_built_in
 from fsjax.methods.base import Method, Variables
-from fsjax.methods.ensemble import Ensemble
 from fsjax.training import TrainState, train_step
 from fsjax.trees import STATIC, Tree
 
@@ -169,18 +168,11 @@ def finish_epoch(
     )
 
 
-def get_epoch_order(run: Run, epoch: Int[Array, ""]) -> Int[Array, "*members capacity"]:
-    """Returns the order of the run's rows in this epoch, or one for each member of an ensemble."""
-    order_key, _ = _split_epoch_key(run, epoch)
-    if isinstance(run.method, Ensemble):
-        return jax.vmap(_shuffle_rows, (None, 0))(run, run.method.split_key(order_key))
-    return _shuffle_rows(run, order_key)
-
-
-def _shuffle_rows(run: Run, key: PRNGKeyArray) -> Int[Array, " capacity"]:
+def get_epoch_order(run: Run, epoch: Int[Array, ""]) -> Int[Array, " capacity"]:
     """Returns the run's rows in random order, then the padding, whose amount does not change it."""
+    order_key, _ = _split_epoch_key(run, epoch)
     with jax.threefry_partitionable(True):  # This makes a draw the prefix of any longer draw.
-        ranks = jax.random.bits(key, run.rows.shape) >> 1
+        ranks = jax.random.bits(order_key, run.rows.shape) >> 1
     ranks = jnp.where(jnp.arange(len(run.rows)) < run.count, ranks, jnp.uint32(1 << 31))
     return jax.lax.sort_key_val(ranks, run.rows)[1]
 

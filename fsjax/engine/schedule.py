@@ -32,8 +32,8 @@ class Schedule(Hyperparameters):
         patience: Training stops after this many epochs in a row in which the loss has fallen by
             less than 0.5%. With 0, it never stops early.
         keep_best: If True, the model is that of the epoch with the lowest training loss.
-        ensemble_size: The number of models, with different initial weights and batches, whose
-            scores are averaged.
+        ensemble_size: The number of models, with different initial weights, whose scores are
+            averaged.
     """
 
     learning_rate: float = traced(1e-3)

@@ -1,7 +1,6 @@
 """Training from streamed examples: the resident loop's steps, on one window of an epoch at a time.
 
 A window holds each run's next examples in that epoch's order, so the result is the resident one.
-For an ensemble, it holds those of one member after another.
 """
 
 import dataclasses
@@ -15,7 +14,6 @@ from jaxtyping import Array, Int, Shaped
 from fsjax.batches import Batch
 from fsjax.engine import loop
 from fsjax.engine.loop import History, Run, RunState
-from fsjax.methods.ensemble import Ensemble
 
 # What a stack of runs carries from window to window: their states, and this epoch's logs so far.
 WindowState = tuple[RunState, History]
@@ -37,9 +35,6 @@ class TrainWindow:
         def train_run(state: RunState, logs: History, run: Run, window: Array) -> WindowState:
             steps = first_step + jnp.arange(self.step_count)
             order = (jnp.arange(len(run.rows)) - first_step * run.schedule.batch_size) % run.count
-            if isinstance(run.method, Ensemble):
-                member_rows = len(window) // run.method.ensemble_size
-                order = order[None] + jnp.arange(0, len(window), member_rows)[:, None]
             state, new = loop.train_steps(state, run, window, order, epoch, steps)
             return state, jax.tree.map(lambda old, x: old.at[steps].set(x, mode="drop"), logs, new)
 
@@ -61,8 +56,8 @@ def finish(states: WindowState, runs: Run, pool: loop.Pool) -> dict[str, Any]:
 
 
 @functools.partial(jax.vmap, in_axes=(0, None))
-def get_epoch_orders(run: Run, epoch: Array) -> Int[Array, "members capacity"]:
-    return jnp.atleast_2d(loop.get_epoch_order(run, epoch))
+def get_epoch_orders(run: Run, epoch: Array) -> Int[Array, " capacity"]:
+    return loop.get_epoch_order(run, epoch)
 
 
 def count_step_examples(runs: Run, pool: loop.Pool, pretrained: Any) -> int:

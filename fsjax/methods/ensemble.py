@@ -17,14 +17,13 @@ SHARED_COLLECTIONS = ("exemplars", "holdout", "reranker", "vouched", "labelled_r
 
 
 class Ensemble(Method):
-    """The members differ in their initial weights, their batches and the keys of their losses.
+    """The members differ in their initial weights and in the keys of their losses.
 
-    With the same batches their errors would be correlated, and averaging would remove less of them.
-    They stop together. Their variables are stacked on the first axis, except in "memory", where the
-    first axis stays that of the references and they use the last.
+    They take the same batches, and stop together. Their variables are stacked on the first axis,
+    except in "memory", where the first axis stays that of the references and they use the last.
 
     Attributes:
-        member: The method of each model. The first has the single model's keys and batches.
+        member: The method of each model. The first has the single model's initial weights.
         ensemble_size: The number of models.
     """
 
@@ -38,7 +37,7 @@ class Ensemble(Method):
 
     def init(self, key: PRNGKeyArray, training_set: Batch, pretrained: Variables) -> Variables:
         stacked = jax.vmap(lambda key: self.member.init(key, training_set, pretrained))(
-            self.split_key(key)
+            self._split_key(key)
         )
         return _move_memory_axis(stacked, 0, -1)
 
@@ -46,14 +45,11 @@ class Ensemble(Method):
         self, variables: Variables, batch: Batch, key: PRNGKeyArray, epoch: Int[Array, ""]
     ) -> tuple[Float[Array, ""], Report]:
         """Returns the members' mean loss, with the gradient of their sum."""
-
-        def compute_loss(
-            member: Variables, order: Array, key: PRNGKeyArray
-        ) -> tuple[Array, Report]:
-            return self.member.loss(member, batch.replace(order=order), key, epoch)
-
-        orders = jnp.broadcast_to(batch.order, (self.ensemble_size, batch.order.shape[-1]))
-        losses, report = self._map_members(compute_loss, variables, orders, self.split_key(key))
+        losses, report = self._map_members(
+            lambda member, key: self.member.loss(member, batch, key, epoch),
+            variables,
+            self._split_key(key),
+        )
         loss = losses.sum() - jax.lax.stop_gradient(losses.sum() - losses.mean())
         updates = _move_memory_axis(report.updates, 0, -1)
         return loss, Report(report.spread.mean(), updates, jax.tree.map(jnp.mean, report.metrics))
@@ -87,8 +83,7 @@ class Ensemble(Method):
         member: Any = self.member
         return _move_memory_axis(self._map_members(member.merge_frozen_layers, model), 0, -1)
 
-    def split_key(self, key: PRNGKeyArray) -> Shaped[PRNGKeyArray, " members"]:
-        """Returns a key for each member. The first is `key` itself."""
+    def _split_key(self, key: PRNGKeyArray) -> Shaped[PRNGKeyArray, " members"]:
         others = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(1, self.ensemble_size))
         return jnp.concatenate([key[None], others])
 

@@ -26,19 +26,15 @@ def read_scalars(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ensemble_size", [1, 2])
-def test_a_streamed_run_equals_a_resident_one_across_an_interruption(
-    tmp_path, monkeypatch, ensemble_size
-):
+def test_a_streamed_run_equals_a_resident_one_across_an_interruption(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    monkeypatch.setattr(chunks, "WINDOW_BYTES", 15_000 * ensemble_size)
+    monkeypatch.setattr(chunks, "WINDOW_BYTES", 15_000)
     monkeypatch.setattr(chunks, "SEGMENT_SECONDS", 0)
     changes = {
         "data__source": "tfds:tiny_fashion",
         "data__shots": 0,
         "data__normal_count": 3,
         "model__partners": 2,
-        "train__ensemble_size": ensemble_size,
     }
     changes |= {"train__batch_size": 2, "train__epochs": 2, "engine__checkpoint_seconds": 0.0}
     resident = experiment.train(make_cheap_config(**changes), tmp_path / "resident")

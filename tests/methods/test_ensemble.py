@@ -1,10 +1,8 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fsjax
-from fsjax.methods.base import Method, Report
 from fsjax.methods.ensemble import build_ensemble
 from fsjax.methods.fewsome import FewSOMEMethod
 from fsjax.methods.neutral import NeuTraLADMethod
@@ -41,25 +39,6 @@ def test_the_first_member_is_the_single_model_and_the_score_is_the_mean(method):
     scores = np.stack([build_score_function(method, member)(x + 1) for member in members])
     assert not np.allclose(scores[0], scores[1], rtol=0.01)
     np.testing.assert_allclose(build_score_function(ensemble, model)(x + 1), scores.mean(0), 1e-4)
-
-
-class LastBatchMean(Method):
-    """Stores the mean of the last batch, and the sum of all batches."""
-
-    def init(self, key, training_set, pretrained):
-        return {"params": {"unused": jnp.zeros(())}, "seen": {"last": 0.0, "total": 0.0}}
-
-    def loss(self, variables, batch, key, epoch):
-        x, total = batch.examples[:, 0], variables["seen"]["total"]
-        seen = {"last": batch.mean(x), "total": total + batch.sum(x)}
-        return variables["params"]["unused"], Report(jnp.ones(()), {"seen": seen})
-
-
-def test_each_member_sees_every_example_once_in_an_order_of_its_own():
-    x = 2.0 ** np.arange(11, dtype=np.float32)[:, None]
-    seen = fit_method(build_ensemble(LastBatchMean(), 3), x, epochs=1, batch_size=4).model["seen"]
-    assert seen["total"].tolist() == [x.sum()] * 3
-    assert len(set(seen["last"].tolist())) == 3
 
 
 @pytest.mark.slow
