@@ -20,12 +20,14 @@ PUBLISHED = {
 def main() -> None:
     parser = common.build_parser(__doc__, list(FILES))
     parser.add_argument("--seeds", type=int, default=5, help="how many")
+    parser.add_argument("--shots", type=int, default=0, help="training examples; 0 for all")
     options = parser.parse_args()
     columns = "AUC of one", "AUC of 8", "Gain by seed", "F1 of one", "F1 of 8", "Paper, unverified"
     common.print_header("Config", *columns)
     for name in options.only:
         changes = {
             "data.source": str(options.data / FILES[name]),
+            "data.shots": options.shots,
             "seeds": tuple(range(options.seeds)),
             "sweep.ensemble_size": ENSEMBLE_SIZES,
             "engine.keep_models": False,
