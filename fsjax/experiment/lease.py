@@ -11,6 +11,7 @@ from fsjax.errors import InputError
 from fsjax.experiment import provenance
 from fsjax.experiment.plan import Plan
 from fsjax.experiment.workdir import FORMAT_VERSION, Workdir
+from fsjax.networks.checkpoints import pin_revision
 from fsjax.serialization import migration
 
 
@@ -30,14 +31,16 @@ class WorkdirLease:
             self._raise_conflict(configs.list_differences(stored["config"], config))
         elif (workdir.path / "results.csv").exists():
             raise InputError(f"{workdir.path}: has a results.csv of its own; use another workdir")
-        self.plan = plan = Plan(config, stored)
+        earlier = (stored or {}).get("pinned_backbones", {})
+        pinned = {x: earlier.get(x) or pin_revision(x) for x in configs.list_hub_names(config)}
+        self.plan = plan = Plan(config, stored, pinned_backbones=pinned)
         plan.encodings.fitted |= workdir.load_encodings()
         records = provenance.extend_records(stored or {}, plan, accept_code_changes, workdir.path)
         self._manifest: dict[str, Any] = (stored or {}) | {
             "format_version": FORMAT_VERSION,
             "config": config,
             "provenance": records,
-            "pinned_backbones": plan.pinned_backbones,
+            "pinned_backbones": pinned,
             "checksums": plan.dataset.checksums,
             "runs": plan.runs,
             "order": [trial.number for trial in plan.trials],  # The rows of results.csv.

@@ -17,7 +17,6 @@ from fsjax.experiment.encodings import Encodings
 from fsjax.experiment.trial import Trial
 from fsjax.kernels import sizing
 from fsjax.methods.memory import is_memory
-from fsjax.networks.checkpoints import pin_revision
 from fsjax.pipeline.extractor import Extractor
 from fsjax.pipeline.pool import Pool, build_population
 from fsjax.pipeline.recipe import Recipe
@@ -29,9 +28,9 @@ class Plan:
 
     Args:
         config: The result of `resolve_config`.
-        manifest: That of a workdir with earlier runs, which keep their numbers and the commits of
-            their backbones.
+        manifest: That of a workdir with earlier runs, which keep their numbers.
         is_training: If False, the data need not have enough examples for the training sets.
+        pinned_backbones: For each hub name, the "NAME@COMMIT" that replaces it.
     """
 
     def __init__(
@@ -39,8 +38,10 @@ class Plan:
         config: configs.PlainConfig,
         manifest: dict[str, Any] | None = None,
         is_training: bool = True,
+        pinned_backbones: dict[str, str] | None = None,
     ) -> None:
         self.config, self._is_training = config, is_training
+        self._pinned_backbones = pinned_backbones or {}
         self.runs_detector = config["method"] == configs.DETECTOR
         if self.runs_detector and config["oracle"]:
             raise InputError("oracle chooses an epoch, and the method detector trains for none")
@@ -52,10 +53,6 @@ class Plan:
         self._unclaimed: dict[Any, list[int]] = {}  # A config may name a seed or a value twice.
         for number, run in enumerate(self.runs):
             self._unclaimed.setdefault(_get_run_key(run), []).append(number)
-        pinned = (manifest or {}).get("pinned_backbones", {})
-        self.pinned_backbones: dict[str, str] = {
-            name: pinned.get(name) or pin_revision(name) for name in configs.list_hub_names(config)
-        }
         classes = splits.find_class_indices(self.dataset, data["normal_classes"])
         sweep = {name: values for name, values in config["sweep"].items() if values}
         self.trials = [
@@ -114,7 +111,7 @@ class Plan:
         return dataclasses.replace(trial, recipe=recipe)
 
     def _expand_trials(self, swept: dict[str, Any], classes: list[int]) -> Iterator[Trial]:
-        point = configs.apply_sweep_point(self.config, swept, self.pinned_backbones)
+        point = configs.apply_sweep_point(self.config, swept, self._pinned_backbones)
         recipe: Any = None if self.runs_detector else Recipe.from_sections(point["method"], point)
         protocol = splits.Protocol(*(point["data"][name] for name in splits.Protocol._fields))
         if not self._is_training:

@@ -204,7 +204,8 @@ def _load_plan(store: Workdir, source: str = "", test_limit: int | None = None) 
         data["test_limit"] = test_limit
     class_names = dict.fromkeys(run["normal_class"] for run in manifest["runs"])
     data["normal_classes"] = data["normal_classes"] or (list(class_names) if source else [])
-    plan = Plan(config, manifest, is_training=not is_other_source)
+    pinned = manifest.get("pinned_backbones")
+    plan = Plan(config, manifest, is_training=not is_other_source, pinned_backbones=pinned)
     if not source:
         require_same_data(store, manifest, plan)
     elif not (plan.dataset.is_user_file or plan.runs_detector):

@@ -152,7 +152,7 @@ def test_a_workdir_keeps_its_commit_when_the_hub_has_a_newer_one(tmp_path, monke
 
     def download(repository, name, revision):
         assert repository == "owner/model"
-        return tmp_path / branches.get(revision, revision) / name
+        return tmp_path / (revision or branches[None]) / name
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     settings = config.defaults("memory")
@@ -171,3 +171,5 @@ def test_a_workdir_keeps_its_commit_when_the_hub_has_a_newer_one(tmp_path, monke
     )
     np.testing.assert_allclose(resumed, first, rtol=1e-4)
     assert not np.allclose(new, first, rtol=1e-2)
+    del branches[None]  # Testing the stored runs must not ask for the latest commit.
+    assert len(experiment.evaluate(tmp_path / "resumed")) == 2
