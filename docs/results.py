@@ -2,7 +2,7 @@
 
 `<!-- results: FILE INDEX PATTERN -->` stands for the rows of that file's table that match the
 pattern, and `<!-- results: NAME -->` for one of `SUMMARIES`. Each lasts to `<!-- end -->`.
-FILE may be several files with the same columns, separated by commas.
+FILE may be several files with the same columns, as glob patterns that are separated by commas.
 """
 
 import re
@@ -15,6 +15,13 @@ from benchmarks.neutral_ensembles import PUBLISHED
 
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGES = ROOT / "benchmarks/results", (ROOT / "README.md", ROOT / "docs/benchmarks.md")
+TITLES = {
+    "thyroid": "Thyroid",
+    "arrhythmia": "Arrhythmia",
+    "natops": "NATOPS",
+    "racket_sports": "RacketSports",
+    "epilepsy": "Epilepsy",
+}
 MARKER = re.compile(r"(?s)(<!-- results: (.*?) -->\n).*?(<!-- end -->)")
 
 
@@ -25,6 +32,18 @@ def read_table(name, index=0, pattern=""):
     if not (lines := [line for line in lines if re.search(pattern, line)]):
         raise LookupError(f"no row of table {index} in {name}.md matches {pattern!r}")
     return caption, [[cell.strip() for cell in x.split("|")[1:-1]] for x in (header, *lines)]
+
+
+def read_tables(patterns, *selectors):
+    """Returns the captions of all files that match, and one table of their rows."""
+    paths = [x for pattern in patterns.split(",") for x in sorted(RESULTS.glob(f"{pattern}.md"))]
+    captions, tables = zip(*(read_table(path.stem, *selectors) for path in paths), strict=True)
+    return captions, [tables[0][0], *(row for _, *rows in tables for row in rows)]
+
+
+def read_records(patterns):
+    header, *rows = read_tables(patterns)[1]
+    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
 
 
 def get_cells(name, column, pattern="", index=0):
@@ -55,13 +74,13 @@ def summarize_speed():
 
 def summarize_papers():
     rows = [
-        ["FewSOME", data, "AUC", own, published]
-        for data, own, _, published, *_ in read_table("fewsome_accuracy")[1][1:]
+        ["FewSOME", data, "AUC", record["AUC"], record["Paper's AUC"]]
+        for data, record in read_records("fewsome_accuracy_*").items()
     ]
-    for data, auc, f1 in read_table("neutral_accuracy")[1][1:]:
-        if published := PUBLISHED.get(re.sub("(?<=[a-z])(?=[A-Z])", "_", data).lower()):
-            metric, figure = published.split()
-            rows.append(["NeuTraL AD", data, metric, {"AUC": auc, "F1": f1}[metric], f"{figure} †"])
+    records = read_records("neutral_accuracy_*")
+    for name, published in PUBLISHED.items():
+        metric, figure = published.split()
+        rows.append(["NeuTraL AD", TITLES[name], metric, records[name][metric], f"{figure} †"])
     return format_table(["Method", "Data", "Metric", "fsjax", "Paper"], *rows)
 
 
@@ -104,11 +123,7 @@ SUMMARIES = {
 def build_table(selection):
     if selection in SUMMARIES:
         return SUMMARIES[selection]()
-    names, *selectors = selection.split(" ", 2)
-    captions, tables = zip(
-        *(read_table(name, *selectors) for name in names.split(",")), strict=True
-    )
-    table = [tables[0][0], *(row for _, *rows in tables for row in rows)]
+    captions, table = read_tables(*selection.split(" ", 2))
     table = zip(*(column for column in zip(*table, strict=True) if any(column[1:])), strict=True)
     commands = ";\n".join(caption.rpartition(", ")[0] for caption in captions)
     return f"{format_table(*table)}\n{commands}\n"

@@ -12,7 +12,7 @@ from jax.extend.core import jaxprs_in_params
 
 from fsjax import backend
 from fsjax.engine.devices import get_program
-from fsjax.kernels import precision
+from fsjax.kernels import convolution, precision
 
 
 def matmul_rate(dtype):
@@ -71,7 +71,10 @@ def count_row_operations(row, model, x, epochs):
     count, *models = map(int, re.findall(r"\d+", row.replace(",", "")))
     features = model.features
     extracting = 0
-    with mock.patch.object(backend, "get_platform", return_value="tpu"):
+    with (
+        mock.patch.object(backend, "get_platform", return_value="tpu"),
+        mock.patch.object(convolution, "MIN_GROUP_CHANNELS", 1),  # No block-diagonal zeros count.
+    ):
         if features.name != "none":
             extracting, x = count_example_operations(features.extract, model.backbones, x)
         scoring, _ = count_example_operations(model.method.score, model.variables, x)
