@@ -36,7 +36,11 @@ def read_table(name, index=0, pattern=""):
 
 def read_tables(patterns, *selectors):
     """Returns the captions of all files that match, and one table of their rows."""
-    paths = [x for pattern in patterns.split(",") for x in sorted(RESULTS.glob(f"{pattern}.md"))]
+    paths = []
+    for pattern in patterns.split(","):
+        if not (matches := sorted(RESULTS.glob(f"{pattern}.md"))):
+            raise LookupError(f"no file in {RESULTS} matches {pattern}.md")
+        paths += matches
     captions, tables = zip(*(read_table(path.stem, *selectors) for path in paths), strict=True)
     return captions, [tables[0][0], *(row for _, *rows in tables for row in rows)]
 
